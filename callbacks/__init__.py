@@ -1,0 +1,1 @@
+"""Callbacks. Each works on any LightningModule."""

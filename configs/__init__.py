@@ -1,0 +1,1 @@
+"""The shipped recipes and overlays; reach them with `importlib.resources.files`."""

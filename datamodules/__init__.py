@@ -1,0 +1,1 @@
+"""One DataModule per task, and the loader and splits beneath them."""

@@ -1,0 +1,1 @@
+"""Networks and their mathematics. Private: use them through `relit.lit_modules`."""

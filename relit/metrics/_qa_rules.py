@@ -1,0 +1,61 @@
+"""How each official QA scorer normalises an answer and cuts it into the units that F1 counts."""
+
+import re
+import string
+import unicodedata
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Rules:
+    """One scorer's treatment of one language. The three patterns are regular expressions."""
+
+    # Replaced by a space before punctuation is deleted, so that they still separate words.
+    separators: str | None = None
+    unicode_punctuation: bool = False
+    articles: str | None = None
+    # Characters that are words of their own, in scripts written without spaces.
+    single_character_words: str | None = None
+    f1_by_character: bool = False
+
+    def words(self, answer: str) -> list[str]:
+        """The normalised answer. Two answers match exactly when their words do."""
+        text = answer.lower()
+        if self.separators:
+            text = re.sub(self.separators, " ", text)
+        text = "".join(character for character in text if not self._is_punctuation(character))
+        if self.articles:
+            text = re.sub(self.articles, " ", text)
+        if self.single_character_words:
+            text = re.sub(self.single_character_words, r" \g<0> ", text)
+        return text.split()
+
+    def f1_units(self, words: list[str]) -> list[str]:
+        return list("".join(words)) if self.f1_by_character else words
+
+    def _is_punctuation(self, character: str) -> bool:
+        return character in string.punctuation or (
+            self.unicode_punctuation and unicodedata.category(character).startswith("P")
+        )
+
+
+def _whole_words(words: str) -> str:
+    return rf"\b(?:{'|'.join(words.split())})\b"
+
+
+SQUAD_RULES = Rules(articles=_whole_words("a an the"))
+KORQUAD_RULES = Rules(separators="['\"《》<>〈〉()‘’]", f1_by_character=True)
+
+_MLQA_ARTICLES = {
+    # The official scorer removes alif-lam wherever it occurs, inside words too.
+    "ar": "ال",
+    "de": _whole_words("ein eine einen einem eines einer der die das den dem des"),
+    "en": SQUAD_RULES.articles,
+    "es": _whole_words("un una unos unas el la los las"),
+    "hi": None,
+    "vi": _whole_words("của là cái chiếc những"),
+}
+MLQA_RULES = {
+    language: Rules(unicode_punctuation=True, articles=articles)
+    for language, articles in _MLQA_ARTICLES.items()
+} | {"zh": Rules(unicode_punctuation=True, single_character_words=r"[\u4e00-\u9fa5]")}

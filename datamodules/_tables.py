@@ -1,0 +1,95 @@
+"""CSV and TSV files, as spreadsheets and scripts save them."""
+
+import csv
+import logging
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain, islice
+
+from relit._errors import RelitError
+from relit.datamodules._files import format_suffix, read_raw_lines
+
+logger = logging.getLogger("relit")
+
+_HEADER_SEARCH_LINES = 50
+
+
+def fold(column: object) -> str:
+    """Return the form in which column names are compared."""
+    return str(column).strip().casefold()
+
+
+def read_table(path: str, wanted: Collection[str]) -> Iterator[tuple[str, dict[str, str]]]:
+    """Yield the rows below the header, which is the row that names the most `wanted` columns."""
+    csv.field_size_limit(2**31 - 1)  # the default is 128 KiB
+    lines = read_raw_lines(path, newline="")
+    head = list(islice(lines, _HEADER_SEARCH_LINES))
+    if not any(line.strip() for line in head):
+        head += lines
+        if not any(line.strip() for line in head):
+            return
+    delimiter, above = _find_header(path, head, wanted)
+    if any(line.strip(f"{delimiter} \r\n") for line in head[:above]):
+        logger.warning("%s: skipped %d line(s) above the header", path, above)
+
+    rows = _rows(path, chain(head[above:], lines), delimiter, above)
+    origin, cells = next(rows)
+    header = [cell.strip() for cell in cells]
+    while not header[-1]:  # spreadsheets pad every row to the widest
+        header.pop()
+    padded_width = len(cells)
+    folded = {fold(column) for column in wanted}
+    for column in header:
+        if fold(column) in folded and header.count(column) > 1:
+            raise RelitError(f"{origin}: two columns are named {column!r}; rename one")
+
+    for origin, cells in rows:
+        # In a table of one column, "" is how an empty text is written.
+        if not any(cell.strip() for cell in cells) and not len(cells) == padded_width == 1:
+            continue
+        if not len(header) <= len(cells) <= padded_width or any(cells[len(header) :]):
+            raise RelitError(
+                f"{origin}: {len(cells)} cell(s), but the header has {len(header)}; fill in "
+                f"missing cells, and put double quotes around text that holds {delimiter!r}"
+            )
+        if len(header) > 1 and [cell.strip("\ufeff ") for cell in cells[: len(header)]] == header:
+            raise RelitError(f"{origin}: the header appears again; remove this line")
+        yield origin, dict(zip(header, cells, strict=False))
+
+
+def _find_header(path: str, head: list[str], wanted: Collection[str]) -> tuple[str, int]:
+    """Return the delimiter and the number of lines above the header."""
+    folded = {fold(column) for column in wanted}
+    most, best = 0, None
+    # The first delimiter wins a tie, as in a table of one column.
+    for delimiter in "\t,;|" if format_suffix(path) == ".tsv" else ",;\t|":
+        reader = csv.reader(head, delimiter=delimiter)
+        above = 0
+        for cells in reader:
+            matches = len(folded.intersection(map(fold, cells)))
+            if matches > most:
+                most, best = matches, (delimiter, above)
+            above = reader.line_num
+    if best is None:
+        first = next(line.strip() for line in head if line.strip())
+        raise RelitError(
+            f"{path}: no header names any of {', '.join(wanted)} (the file starts {first[:80]!r}); "
+            "add a header, or give its names in `columns`"
+        )
+    return best
+
+
+def _rows(
+    path: str, lines: Iterable[str], delimiter: str, above: int
+) -> Iterator[tuple[str, list[str]]]:
+    # Without strict, an unclosed quote would swallow the rest of the file.
+    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    origin = f"{path}, line {above + 1}"
+    try:
+        for cells in reader:
+            yield origin, cells
+            origin = f"{path}, line {above + reader.line_num + 1}"
+    except csv.Error as error:
+        raise RelitError(
+            f"{origin}: a cell starts with a double quote but does not end with one; "
+            "quote the whole cell, and double the quotes inside it"
+        ) from error

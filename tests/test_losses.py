@@ -1,0 +1,27 @@
+import pytest
+import torch
+from torch.nn.functional import cross_entropy
+
+from relit.models.losses import span_loss
+
+
+def test_span_loss_worked_number_whatever_the_padding():
+    logits = torch.tensor([[2.0, 0, 0, 50, torch.nan]])
+    assert span_loss(logits, torch.tensor([0]), [3], 0.1).item() == pytest.approx(0.3729, abs=5e-5)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.2])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_span_loss_equals_torch_on_each_row_alone(smoothing, dtype):
+    torch.manual_seed(0)
+    logits = torch.randn(3, 9).to(dtype).requires_grad_()
+    lengths, targets = [7, 1, 4], torch.tensor([6, 0, 2])
+    expected = torch.stack(
+        [
+            cross_entropy(row[:length].float(), target, label_smoothing=smoothing)
+            for row, length, target in zip(logits, lengths, targets, strict=True)
+        ]
+    )
+    actual = span_loss(logits, targets, lengths, smoothing)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), logits) for x in (actual, expected)))

@@ -3,6 +3,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from relit.models.losses import span_loss
+from relit.models.token_losses import ScoredTokens
 
 
 def test_span_loss_worked_number_whatever_the_padding():
@@ -25,3 +26,14 @@ def test_span_loss_equals_torch_on_each_row_alone(smoothing, dtype):
     actual = span_loss(logits, targets, lengths, smoothing)
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(*(torch.autograd.grad(x.sum(), logits) for x in (actual, expected)))
+
+
+def test_token_loss_worked_number():
+    scored = ScoredTokens(torch.tensor([[2.0, 0, 0]]), torch.tensor([0]), [1], head=None)
+    assert scored.loss(0.1).item() == pytest.approx(0.3729, abs=5e-5)
+
+
+def test_ties_and_nan_do_not_count_as_first_choices():
+    logits = torch.tensor([[1.0, 1, 1], [1, 1, 1], [0, 5, 5], [torch.nan] * 3])
+    scored = ScoredTokens(logits, torch.tensor([0, 2, 2, 0]), [4], head=None)
+    assert scored.scores().rank.tolist() == [1, 3, 2, 4]

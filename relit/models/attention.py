@@ -58,7 +58,8 @@ def _loops_cheaply(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
-def _compute_dtype(tensor: Tensor) -> torch.dtype:
+def compute_dtype(tensor: Tensor) -> torch.dtype:
+    """The type that a matrix product of this tensor would run in."""
     kind = tensor.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
 
@@ -77,7 +78,7 @@ def _has_varlen_kernel(query: Tensor, value: Tensor) -> bool:
     width = query.shape[-1]
     return (
         _has_flash_attention(query.device)
-        and _compute_dtype(query) in (torch.float16, torch.bfloat16)
+        and compute_dtype(query) in (torch.float16, torch.bfloat16)
         and width == value.shape[-1]
         and width % 8 == 0
         and width <= 192  # wider heads have no backward kernel on some cards
@@ -88,7 +89,7 @@ def _attend_varlen(
     query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, causal: bool, scale: float | None
 ) -> Tensor:
     # Autocast does not know this operator, and rotary embeddings leave queries in float32.
-    dtype = _compute_dtype(query)
+    dtype = compute_dtype(query)
     output = varlen_attn(
         query.to(dtype).contiguous(),
         key.to(dtype).contiguous(),

@@ -100,7 +100,7 @@ def _supply_relative_bias(
     """Give T5's kin a bias the size of one example. They would build one the size of the row."""
     if kwargs.get("position_bias") is None:
         if attention.has_relative_attention_bias:
-            bias = attention.compute_bias(layout.longest, layout.longest)
+            bias = attention.compute_bias(layout.longest, layout.longest).contiguous()
         else:
             bias = torch.empty(0, device=layout.device)  # None would be replaced with zeros
         kwargs = {**kwargs, "position_bias": bias}

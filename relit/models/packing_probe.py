@@ -32,6 +32,7 @@ def probing(model: nn.Module, device: torch.device) -> Iterator[None]:
             # A buffer that the model cached in inference mode could not be trained with later.
             torch.inference_mode(False),
             torch.no_grad(),
+            torch.compiler.set_stance("force_eager"),
             torch.autocast(device.type, enabled=False),
             torch.random.fork_rng(
                 [] if device.type == "cpu" else [device], device_type=device.type

@@ -4,7 +4,6 @@ import inspect
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -42,6 +41,10 @@ class Unpadded(ABC):
     def _forward_padded(self, sides: Sequence[Rows]) -> tuple[Tensor, ...]:
         """Outputs of the stock model: [batch, length of the last side, ...]."""
 
+    def _final(self, outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        """What the start-up check compares, given [tokens, ...] outputs."""
+        return outputs
+
     def _run(self, sides: Sequence[Rows]) -> tuple[Tensor, ...]:
         """Outputs at the last side's real tokens, example after example: [tokens, ...]."""
         if self.strategy is None:
@@ -63,11 +66,17 @@ class Unpadded(ABC):
 
     def _choose_strategy(self, like: Sequence[Rows]) -> Strategy:
         name = type(self.model).__name__
-        padded = partial(self._run_in_groups, max_padding=1.0)
+
+        def packed(sides: Sequence[Rows]) -> tuple[Tensor, ...]:
+            return self._final(self._forward_packed(sides))
+
+        def padded(sides: Sequence[Rows]) -> tuple[Tensor, ...]:
+            return self._final(self._run_in_groups(sides, max_padding=1.0))
+
         why_not_packed = None
         if self.packing:
             try:
-                check_batching(self.model, like, self._forward_packed, alone=padded)
+                check_batching(self.model, like, packed, alone=padded)
                 check_long_row(self.model, like, self._forward_packed)
                 return "packed"
             except Exception as error:

@@ -1,1 +1,9 @@
 """Callbacks. Each works on any LightningModule."""
+
+from relit.callbacks.freeze_backbone import FreezeBackbone
+from relit.callbacks.freeze_embeddings import FreezeEmbeddings
+from relit.callbacks.grad_norm_logger import GradNormLogger
+from relit.callbacks.lr_schedule import LRSchedule
+from relit.callbacks.min_lr_cosine import MinLRCosine
+
+__all__ = ["FreezeBackbone", "FreezeEmbeddings", "GradNormLogger", "LRSchedule", "MinLRCosine"]

@@ -51,13 +51,10 @@ def list_files(
 ) -> tuple[list[str], list[str]]:
     """Return one location's sorted files with a wanted suffix, and those without."""
     location = str(location)
-    if is_url(location):
-        with _reporting(location):
-            files = _list_remote(location)
-    else:
+    if not is_url(location):
         location = os.path.expanduser(location)  # noqa: PTH111
-        with _reporting(location):
-            files = _list_local(location)
+    with _reporting(location):
+        files = _list_remote(location) if is_url(location) else _list_local(location)
     if files == [location]:
         return files, []
     endings = ("",) if suffixes is None else tuple(suffix.lower() for suffix in suffixes)
@@ -93,16 +90,20 @@ def format_suffix(path: str) -> str:
 
 def read_lines(path: str | Path) -> Iterator[str]:
     """Yield a UTF-8 file's lines without their endings. Only LF and CRLF end a line."""
-    for line in read_raw_lines(str(path)):
-        yield line[:-1].removesuffix("\r") if line.endswith("\n") else line
+    for number, line in enumerate(read_raw_lines(str(path)), 1):
+        if line.endswith("\n"):
+            line = line[:-1].removesuffix("\r")
+        elif number == 1 and "\r" in line:
+            logger.warning("%s: read as one line, since CR alone ends none; save it with LF", path)
+        yield line
 
 
 def read_raw_lines(path: str, newline: str = "\n") -> Iterator[str]:
     """Yield a UTF-8 file's lines with their endings. `newline` is as for `open`."""
     count = 0
-    with open_file(path) as file:
+    with open_file(path) as file, io.TextIOWrapper(file, "utf-8-sig", newline=newline) as text:
         try:
-            for line in io.TextIOWrapper(file, encoding="utf-8-sig", newline=newline):
+            for line in text:
                 count += 1
                 yield line
         except UnicodeDecodeError as error:
@@ -156,20 +157,24 @@ def one_line(error: BaseException) -> str:
 
 def _list_local(location: str) -> list[str]:
     literal = os.path.lexists(location)  # a name that exists is no pattern, even with brackets
+    if literal and not Path(location).is_dir():
+        return [location]
     matches = [location] if literal else glob.glob(location, recursive=True)  # noqa: PTH207
     if not matches:
         raise FileNotFoundError(location)
-    return list({file for match in matches for file in _walk(match)})
+    return list({str(file) for match in matches for file in _walk(Path(match))})
 
 
-def _walk(path: str) -> Iterator[str]:
+def _walk(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     # Unlike glob and os.walk, this fails on a folder that it may not read.
-    if not Path(path).is_dir():
+    if not path.is_dir():
         yield path
         return
-    for child in Path(path).iterdir():
+    if path.resolve() in above:
+        raise RelitError(f"{path}: links back to a folder that holds it; remove the link")
+    for child in path.iterdir():
         if not child.name.startswith("."):
-            yield from _walk(str(child))
+            yield from _walk(child, (*above, path.resolve()))
 
 
 def _list_remote(url: str) -> list[str]:
@@ -188,7 +193,15 @@ def _list_remote(url: str) -> list[str]:
 
 
 def _filesystem(url: str) -> tuple[Any, str]:
-    filesystem, path = fsspec.url_to_fs(url)
+    options = {}
+    if _is_http(url):
+        from aiohttp import ClientTimeout
+
+        # A download lasts as long as its reader needs, so only silence may time out.
+        # trust_env obeys https_proxy, which is the only way out of many clusters.
+        timeout = ClientTimeout(total=None, sock_connect=30, sock_read=300)
+        options["client_kwargs"] = {"timeout": timeout, "trust_env": True}
+    filesystem, path = fsspec.url_to_fs(url, **options)
     filesystem.invalidate_cache()  # a remembered listing would hide a change
     return filesystem, path
 
@@ -199,12 +212,8 @@ def _open_stored(path: str) -> Any:
     filesystem, inner = _filesystem(path)
     if not _is_http(path):
         return filesystem.open(inner, "rb")
-    from aiohttp import ClientTimeout
-
-    # One streamed request, since not every server takes ranges. It lasts as long as the reader
-    # needs, so only silence may time out. The buffer makes up the network's short reads.
-    timeout = ClientTimeout(total=None, sock_connect=30, sock_read=300)
-    return io.BufferedReader(filesystem.open(inner, "rb", block_size=0, timeout=timeout), 2**20)
+    # One streamed request, since not every server takes ranges. The buffer fills short reads.
+    return io.BufferedReader(filesystem.open(inner, "rb", block_size=0), 2**20)
 
 
 def _is_http(path: str) -> bool:

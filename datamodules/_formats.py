@@ -1,6 +1,7 @@
 """Parsing one file into records, each with the origin that an error about it starts with."""
 
 import json
+import logging
 from collections.abc import Callable, Collection, Iterator
 from itertools import chain
 from typing import Any
@@ -9,9 +10,11 @@ from relit._errors import RelitError
 from relit.datamodules._files import format_suffix, open_file, read_lines
 from relit.datamodules._tables import fold, read_table
 
+logger = logging.getLogger("relit")
+
 Records = Iterator[tuple[str, Any]]
 
-_JSON_TYPES = {dict: "an object", list: "a list", str: "a string"}
+_JSON_TYPES: dict[type, str] = {list: "a list", str: "a string"}
 
 
 def read_file(path: str, wanted: Collection[str]) -> Records:
@@ -22,7 +25,11 @@ def read_file(path: str, wanted: Collection[str]) -> Records:
             f"{path}: unknown format; the name must end in one of {', '.join(SUFFIXES)}, "
             "with .gz, .bz2, .xz or .zst after it if compressed"
         )
-    return _READERS[suffix](path, wanted)
+    record = None
+    for record in _READERS[suffix](path, wanted):
+        yield record
+    if record is None:
+        logger.warning("%s: holds no records", path)
 
 
 def _read_text(path: str, wanted: Collection[str]) -> Records:
@@ -40,23 +47,22 @@ def _read_parquet(path: str, wanted: Collection[str]) -> Records:
             yield f"{path}, row {number}", row
 
 
-def _read_json_lines(path: str, wanted: Collection[str]) -> Records:
-    return _parse_lines(path, read_lines(path))
-
-
 def _read_json(path: str, wanted: Collection[str]) -> Records:
-    """Read one JSON document or, if a whole value on the first line has more after it, lines."""
+    """Read one JSON document or JSON Lines, since either is often saved under the other's name."""
     lines = read_lines(path)
     head, filled = [], []
     for line in lines:
         head.append(line)
         if line.strip():
-            filled.append(line)
+            filled.append(line.strip())
         if len(filled) == 2:
             break
-    if len(filled) == 2 and _is_json(filled[0]):
+    if not filled:
+        return
+    named_lines = format_suffix(path) != ".json" and filled[0].startswith('{"')
+    if named_lines or (len(filled) == 2 and _is_json(filled[0])):
         yield from _parse_lines(path, chain(head, lines))
-    elif filled:
+    else:
         document = _parse("\n".join(chain(head, lines)), path, 1)
         yield from _document_records(path, document, wanted)
 
@@ -158,8 +164,8 @@ def _member(parent: Any, key: str, kind: type, origin: str) -> Any:
 
 _READERS: dict[str, Callable[[str, Collection[str]], Records]] = {
     ".json": _read_json,
-    ".jsonl": _read_json_lines,
-    ".ndjson": _read_json_lines,
+    ".jsonl": _read_json,
+    ".ndjson": _read_json,
     ".parquet": _read_parquet,
     ".csv": read_table,
     ".tsv": read_table,

@@ -21,7 +21,7 @@ from relit.datamodules._files import (
     read_lines,
 )
 from relit.datamodules._formats import SUFFIXES, Records, read_file
-from relit.datamodules._hub import has_hub_prefix, is_bare_hub_name, load_hub_split
+from relit.datamodules._hub import has_hub_prefix, load_named_dataset
 from relit.datamodules._tables import fold
 
 __all__ = ["Source", "find_files", "read_lines", "read_records", "source_signature"]
@@ -133,8 +133,8 @@ class _ContentPickler(pickle.Pickler):
 def _location_signature(
     location: str | Path, suffixes: Collection[str] | None, name: str
 ) -> list[str]:
-    if has_hub_prefix(location) or is_bare_hub_name(location):
-        return [str(location), _fingerprint(load_hub_split(str(location), name))]
+    if (dataset := load_named_dataset(location, name)) is not None:
+        return [str(location), _fingerprint(dataset)]
     return [file_signature(path) for path in list_files(location, suffixes)[0]]
 
 
@@ -158,11 +158,11 @@ def _is_list_of(source: Source, kind: Any) -> TypeGuard[Sequence[Any]]:
 
 
 def _is_location(text: str) -> bool:
-    if text.split() == [text] and (is_url(text) or has_hub_prefix(text)):
-        return True
     # A mistyped file name must give an error, and not turn its list into training text.
-    is_file_name = text.split() == [text] and format_suffix(text) in SUFFIXES
-    return is_file_name or matches_local_path(text)
+    looks_like_one = text.split() == [text] and (
+        is_url(text) or has_hub_prefix(text) or format_suffix(text) in SUFFIXES
+    )
+    return looks_like_one or matches_local_path(text)
 
 
 def _raw_records(source: Source, wanted: Mapping[str, str], name: str) -> Records:
@@ -176,8 +176,8 @@ def _raw_records(source: Source, wanted: Mapping[str, str], name: str) -> Record
         return
     suffixes = [suffix for suffix in SUFFIXES if suffix != ".txt" or "text" in wanted]
     for location in locations:
-        if has_hub_prefix(location) or is_bare_hub_name(location):
-            yield from _memory_records(load_hub_split(str(location), name), str(location))
+        if (dataset := load_named_dataset(location, name)) is not None:
+            yield from _memory_records(dataset, str(location))
         else:
             for path in find_files(location, suffixes):
                 yield from read_file(path, list(wanted.values()))

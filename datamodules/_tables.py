@@ -22,16 +22,21 @@ def read_table(path: str, wanted: Collection[str]) -> Iterator[tuple[str, dict[s
     """Yield the rows below the header, which is the row that names the most `wanted` columns."""
     csv.field_size_limit(2**31 - 1)  # the default is 128 KiB
     lines = read_raw_lines(path, newline="")
-    head = list(islice(lines, _HEADER_SEARCH_LINES))
-    if not any(line.strip() for line in head):
-        head += lines
-        if not any(line.strip() for line in head):
-            return
+    blank = 0
+    for first in lines:
+        if first.strip():
+            break
+        blank += 1
+    else:
+        return
+    head = ["\n"] * blank + [first, *islice(lines, _HEADER_SEARCH_LINES - 1)]
     delimiter, above = _find_header(path, head, wanted)
     if any(line.strip(f"{delimiter} \r\n") for line in head[:above]):
         logger.warning("%s: skipped %d line(s) above the header", path, above)
 
-    rows = _rows(path, chain(head[above:], lines), delimiter, above)
+    # A header typed as "text, label" shows that the space belongs to the delimiter.
+    spaced = 0 < head[above].count(delimiter) == head[above].count(f"{delimiter} ")
+    rows = _rows(path, chain(head[above:], lines), delimiter, spaced, above)
     origin, cells = next(rows)
     header = [cell.strip() for cell in cells]
     while not header[-1]:  # spreadsheets pad every row to the widest
@@ -62,7 +67,7 @@ def _find_header(path: str, head: list[str], wanted: Collection[str]) -> tuple[s
     most, best = 0, None
     # The first delimiter wins a tie, as in a table of one column.
     for delimiter in "\t,;|" if format_suffix(path) == ".tsv" else ",;\t|":
-        reader = csv.reader(head, delimiter=delimiter)
+        reader = csv.reader(head, delimiter=delimiter, skipinitialspace=True)
         above = 0
         for cells in reader:
             matches = len(folded.intersection(map(fold, cells)))
@@ -79,10 +84,10 @@ def _find_header(path: str, head: list[str], wanted: Collection[str]) -> tuple[s
 
 
 def _rows(
-    path: str, lines: Iterable[str], delimiter: str, above: int
+    path: str, lines: Iterable[str], delimiter: str, spaced: bool, above: int
 ) -> Iterator[tuple[str, list[str]]]:
     # Without strict, an unclosed quote would swallow the rest of the file.
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     origin = f"{path}, line {above + 1}"
     try:
         for cells in reader:

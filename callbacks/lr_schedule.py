@@ -105,6 +105,7 @@ class LRSchedule(Schedule):
         self._options: dict[str, Any] = {k: v for k, v in options.items() if v is not None}
         self._check_options()
         self._curves: dict[float, Callable[[int], float]] = {}  # by peak
+        self._judged_step: int  # the step of the last validation that the plateau counted
         self._forget_plateaus()
 
     def _check_options(self) -> None:
@@ -159,14 +160,24 @@ class LRSchedule(Schedule):
             rate = float(trainer.optimizers[0].param_groups[0]["lr"])
             log.info(f"LRSchedule: {self.monitor} has stopped improving; the rate is now {rate:g}")
 
+    @property
+    def state_key(self) -> str:
+        return self._generate_state_key(name=self.name)
+
     def state_dict(self) -> dict[str, Any]:
         if self.name != _PLATEAU:
             return {}
         state = {key: getattr(self._plateau, key) for key in _PLATEAU_STATE}
-        return state | {"scale": self._scale["lr"], "judged_step": self._judged_step}
+        return state | {
+            "watched": [self.monitor, self._plateau.mode],
+            "scale": self._scale["lr"],
+            "judged_step": self._judged_step,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._plateau.load_state_dict({key: state_dict[key] for key in _PLATEAU_STATE})
+        # The best value of another metric says nothing about this one.
+        if state_dict["watched"] == [self.monitor, self._plateau.mode]:
+            self._plateau.load_state_dict({key: state_dict[key] for key in _PLATEAU_STATE})
         self._scale["lr"] = state_dict["scale"]
         self._judged_step = state_dict["judged_step"]
 

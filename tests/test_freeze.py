@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from relit import RelitError
 from relit.callbacks import FreezeBackbone, FreezeEmbeddings
 from tests.conftest import ROOT
-from tests.toy_module import BeforeStep, Toy, batches, quiet_trainer, unsized_batches
+from tests.toy_module import BeforeStep, Manual, Toy, batches, quiet_trainer, unsized_batches
 
 TABLE = {"body.0.weight"}
 BODY = TABLE | {"body.1.weight", "body.1.bias"}
@@ -196,6 +196,11 @@ def test_resume_on_each_side_of_the_thaw(tmp_path):
         path = tmp_path / f"step={step}.ckpt"
         seen = frozen_by_step(Toy(), FreezeEmbeddings(1.5), max_steps=8, resume=path)
         assert seen == whole[step:]
+
+
+def test_manual_optimisation_freezes_for_whole_epochs():
+    seen = frozen_by_step(Manual(), FreezeEmbeddings(), data=batches(2), max_epochs=2)
+    assert seen == [TABLE] * 4 + [set()] * 4
 
 
 def test_data_without_a_length_freezes_for_whole_epochs():

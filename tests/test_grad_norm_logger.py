@@ -1,14 +1,17 @@
 import csv
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.strategies import FSDPStrategy
 
+from relit import RelitError
 from relit.callbacks import GradNormLogger, grad_norm_logger
-from tests.toy_module import Toy, batches, quiet_trainer
+from tests.toy_module import Manual, Toy, batches, quiet_trainer
 
 STILL = partial(torch.optim.SGD, lr=0.0)
 
@@ -75,6 +78,18 @@ def test_frozen_weights_are_left_out_and_unused_ones_are_zero(tmp_path):
     rows = logged(tmp_path, module)
     assert "grad_norm_head.bias" not in rows[0]
     assert rows[0]["grad_norm_head.weight"] > rows[1]["grad_norm_head.weight"] == 0
+
+
+def test_manual_optimisation_with_two_optimisers(tmp_path):
+    module = Manual()
+    module.make_optimizer = STILL
+    rows = logged(tmp_path, module, count=3, log_every_n_steps=3)
+    assert rows == {2: pytest.approx(plain_norms(list(batches(3))[2:]))}
+
+
+def test_sharded_parameters_are_refused():
+    with pytest.raises(RelitError, match="FSDPStrategy splits parameters"):
+        GradNormLogger().on_fit_start(SimpleNamespace(strategy=FSDPStrategy()), Toy())
 
 
 def test_sparse_gradients(tmp_path):

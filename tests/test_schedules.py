@@ -6,7 +6,7 @@ from transformers import get_scheduler
 
 from relit import RelitError
 from relit.callbacks import LRSchedule, MinLRCosine
-from tests.toy_module import BeforeStep, Toy, batches, quiet_trainer, unsized_batches
+from tests.toy_module import BeforeStep, Manual, Toy, batches, quiet_trainer, unsized_batches
 
 PLATEAU = "reduce_lr_on_plateau"
 LOSSES = [5, 4, 4, 4, 4, 4, 4, 3, 3, 3, 3, 3, 3, 3]
@@ -165,6 +165,22 @@ def test_plateau_resumes(tmp_path, at_epoch_end):
         assert run(resume=tmp_path / f"step={step}.ckpt") == whole[step:]
 
 
+def test_plateau_on_another_metric_keeps_its_rate_and_forgets_its_best(tmp_path):
+    run = {"module": Validated(), "data": batches(1)}
+    rates(plateau(), saving(tmp_path), **run, max_epochs=7, enable_checkpointing=True)
+    changed = plateau(monitor="eval_f1")
+    seen = rates(changed, **run, max_epochs=8, resume=tmp_path / "step=7.ckpt")
+    assert seen == [2.5e-4, 2.5e-4]
+    assert changed.state_dict()["best"] == 97
+
+
+def test_several_optimisers_share_one_count_of_steps():
+    with pytest.raises(RelitError, match="several optimisers"):
+        rates(LRSchedule(), module=Manual(), max_epochs=1)
+    seen = rates(LRSchedule(), module=Manual(), max_steps=4)
+    assert seen == [1e-3, 1e-3, 5e-4, 5e-4, 0]
+
+
 def test_validate_does_not_move_the_plateau():
     schedule = plateau()
     before = schedule.state_dict()
@@ -187,6 +203,8 @@ def test_conflicts_are_explained():
 
     with pytest.raises(RelitError, match="MinLRCosine and LRSchedule"):
         rates(MinLRCosine(), LRSchedule(), max_steps=1)
+    with pytest.raises(RelitError, match="keep one schedule"):
+        rates(LRSchedule("cosine"), LRSchedule("linear"), max_steps=1)
     with pytest.raises(RelitError, match="a scheduler of its own"):
         rates(MinLRCosine(), module=Toy(scheduled), max_steps=1)
     with pytest.raises(RelitError, match="number of steps is unknown"):

@@ -21,6 +21,23 @@ class Toy(LightningModule):
         return self.make_optimizer([w for w in self.parameters() if w.requires_grad])
 
 
+class Manual(Toy):
+    """Steps one optimiser for the body and one for the head."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.zero_grad()
+        self.manual_backward(super().training_step(batch, batch_idx))
+        for optimizer in self.optimizers():
+            optimizer.step()
+
+    def configure_optimizers(self):
+        return [self.make_optimizer(part.parameters()) for part in (self.body, self.head)]
+
+
 class BeforeStep(Callback):
     """Records `read(trainer, module)` before every optimiser step."""
 

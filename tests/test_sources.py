@@ -249,7 +249,7 @@ def test_urls(server):
 def test_a_broken_download_is_an_error(server):
     server.files["/a.jsonl"] = LINES
     server.headers["Content-Length"] = 2 * len(LINES)
-    with pytest.raises(RelitError, match="cannot be read.*not completed"):
+    with pytest.raises(RelitError, match=r"cannot be read.*not completed"):
         read(f"{server.url}/a.jsonl")
 
 

@@ -1,0 +1,83 @@
+"""Packed attention for transformers' ViT-MAE and Llama layers, which pass `ragged` through."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from relit.models.attention import PackedMask, packed_attention
+from relit.models.packing import Layout
+from relit.models.pixel.batch import upload
+
+RAGGED = "relit_pixel_ragged"
+
+
+class Ragged:
+    """Which queries see which keys: the nth run of `queries` rows sees the nth run of `keys` rows.
+
+    Made once for all layers. Every run has at least one row. `like` gives the device.
+    """
+
+    def __init__(
+        self, queries: np.ndarray, keys: np.ndarray, like: Tensor, causal: bool = False
+    ) -> None:
+        rows = Layout(queries.tolist(), like.device)
+        self.mask = PackedMask(
+            rows, rows if keys is queries else Layout(keys.tolist(), like.device)
+        )
+        self.causal = causal
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float
+    ) -> Tensor:
+        """Each tensor, and the result, is (rows, heads, head size)."""
+        return packed_attention(
+            query, key, value, self.mask, causal=self.causal, dropout=dropout, scale=scale
+        )
+
+
+class WithOnlookers:
+    """Causal examples, followed by single rows that see an example's start but are never seen.
+
+    Args:
+        lengths: The rows of each example.
+        seen: The rows that each onlooker sees.
+        like: Gives the device.
+    """
+
+    def __init__(self, lengths: np.ndarray, seen: list[np.ndarray], like: Tensor) -> None:
+        self.examples = Ragged(lengths, lengths, like, causal=True)
+        self.onlookers = Ragged(np.ones(len(seen), int), np.array([len(r) for r in seen]), like)
+        self.sizes = [int(lengths.sum()), len(seen)]
+        self.seen = upload(np.concatenate(seen), like)
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float
+    ) -> Tensor:
+        query, onlookers = query.split(self.sizes)
+        key, value = key[: len(query)], value[: len(query)]
+        main = self.examples.attend(query, key, value, scale, dropout)
+        key, value = key.index_select(0, self.seen), value.index_select(0, self.seen)
+        return torch.cat([main, self.onlookers.attend(onlookers, key, value, scale, dropout)])
+
+
+def _transformers_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    ragged: Ragged | WithOnlookers,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    **unused: Any,
+) -> tuple[Tensor, None]:
+    """Takes (1, heads, rows, head size) and gives (1, rows, heads, head size)."""
+    query, key, value = (rows.squeeze(0).transpose(0, 1) for rows in (query, key, value))
+    return ragged.attend(query, key, value, scaling, dropout).unsqueeze(0), None
+
+
+AttentionInterface.register(RAGGED, _transformers_attention)

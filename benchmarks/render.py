@@ -54,10 +54,9 @@ def main() -> None:
     for name in fonts:
         each, ratio = 1000 * seconds[name] / len(strips), seconds[name] / seconds["relit"]
         print(f"Pillow, {name:10} {each:6.2f} ms  {ratio:.1f}x")
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    print(
-        f"Peak memory of the process: {peak / 2 ** (20 if sys.platform == 'darwin' else 10):.0f} MiB"
-    )
+    mebibyte = 2**20 if sys.platform == "darwin" else 2**10
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / mebibyte
+    print(f"Peak memory of the process: {peak:.0f} MiB")
 
 
 if __name__ == "__main__":

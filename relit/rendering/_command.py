@@ -26,7 +26,7 @@ def main(argv: list[str]) -> None:
     if drawing.clipped:
         print(
             f"Warning: {drawing.clipped} glyphs lost ink at the top or bottom edge; "
-            "try a smaller --font_size",
+            "try a smaller --font_size, or another --height and --baseline",
             file=sys.stderr,
         )
     if rest := text[drawing.consumed :].lstrip():
@@ -50,6 +50,7 @@ def _parser() -> argparse.ArgumentParser:
         ("font_size", float, "in points at 100 dpi"),
         ("font", str, "a font file or an installed fontpkg family"),
         ("line_spacing", int, "lines are font_size + line_spacing pixels apart"),
+        ("baseline", int, "the y of the first baseline; None is 1.2 × font_size"),
         ("prefix", str, "drawn before the text"),
         ("newline", str, "drawn in place of each newline"),
     ]:

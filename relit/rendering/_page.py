@@ -13,7 +13,7 @@ from relit.rendering._bidi import visual_order
 from relit.rendering._fonts import Font
 from relit.rendering._shaping import ADVANCE, CLUSTER, LEVEL, SHIFT, SPRITE, Shaper
 
-_PIXELS_PER_POINT = 100 / 72
+_DPI = 100
 _BASELINE_PER_POINT = 1.2
 _UNSPACED = r"[\p{lb=ID}\p{lb=CJ}\p{lb=SA}\p{Tibetan}\u3001\u3002\uff01\uff0c\uff1f]"
 _SPACE = r"[\p{lb=SP}\p{lb=ZW}\u2000-\u2006\u2008-\u200a\u3000]"
@@ -34,7 +34,13 @@ class Page:
     """Lays out and draws text in one font size."""
 
     def __init__(
-        self, fonts: Sequence[Font], font_size: float, line_spacing: int, height: int, width: int
+        self,
+        fonts: Sequence[Font],
+        font_size: float,
+        line_spacing: int,
+        baseline: int | None,
+        height: int,
+        width: int,
     ) -> None:
         if not 1 <= font_size < (height - 0.5) / _BASELINE_PER_POINT:
             largest = (height - 1) / _BASELINE_PER_POINT
@@ -42,15 +48,18 @@ class Page:
                 f"font_size {font_size} does not suit an image {height} pixels high: "
                 f"use 1 to {largest:.1f} points, or a taller image"
             )
-        em = font_size * _PIXELS_PER_POINT
+        if baseline is None:
+            baseline = round(font_size * _BASELINE_PER_POINT)
+        elif not 0 < baseline <= height:
+            raise RelitError(f"baseline {baseline} lies outside an image {height} pixels high")
+        em = font_size * _DPI / 72
         self._height, self._width = height, width
         self._pitch = round(font_size) + line_spacing
-        self._lines = max(height // self._pitch, 1)
+        self._lines = max(min(height // self._pitch, (height - baseline) // self._pitch + 1), 1)
         # Glyphs reach into neighbouring lines, so a line among others is painted with margins.
-        self._margin = round(em) if self._lines > 1 else 0
+        self._margin = max(round(em), baseline) if self._lines > 1 else 0
         band = self._pitch + 2 * self._margin if self._lines > 1 else height
-        baseline = self._margin + round(font_size * _BASELINE_PER_POINT)
-        self._atlas = Atlas(fonts, em, band, baseline)
+        self._atlas = Atlas(fonts, em, band, self._margin + baseline)
         self._shaper = Shaper(fonts, em, self._atlas)
         self._usual_line_length = int(width / (0.42 * em)) + 1
 

@@ -14,7 +14,7 @@ from relit._errors import RelitError
 from relit.rendering._fonts import Font
 from relit.rendering._page import Page
 
-_PLAIN_SETTINGS = ("height", "width", "font_size", "line_spacing", "prefix", "newline")
+_PLAIN_SETTINGS = ("height", "width", "font_size", "line_spacing", "baseline", "prefix", "newline")
 _MAX_CACHED_SIZES = 16
 _MAX_CACHE_BYTES = 8 * 2**20  # For each size.
 
@@ -34,7 +34,7 @@ class Drawing(NamedTuple):
         text: The text drawn, which `TextRenderer.prepare(text)` starts with.
         consumed: How many characters of the given text were drawn. Its length if all of it fitted.
         missing: The characters drawn as boxes because no font has them, with their counts.
-        clipped: How many glyphs lost ink at the top or bottom edge. A smaller font size helps.
+        clipped: How many glyphs lost ink at the top or bottom edge.
     """
 
     pixels: np.ndarray
@@ -53,10 +53,11 @@ class TextRenderer:
     Args:
         height: In pixels. An image with room for several lines wraps between words.
         width: In pixels.
-        font_size: In points at 100 dpi. The first baseline is at y = 1.2 × font_size.
+        font_size: In points at 100 dpi.
         font: A font file, or the name of an installed fontpkg family.
         fallback_fonts: Fonts tried in order for characters that `font` lacks.
         line_spacing: Lines are font_size + line_spacing pixels apart.
+        baseline: The y of the first baseline. The default is 1.2 × font_size.
         prefix: Drawn before every text. May be empty.
         newline: Drawn in place of each newline. None starts a new line instead.
     """
@@ -69,6 +70,7 @@ class TextRenderer:
         font: str | Path = "Noto Sans",
         fallback_fonts: Sequence[str | Path] = (),
         line_spacing: int = 6,
+        baseline: int | None = None,
         prefix: str = "Beginning of the sequence: ",
         newline: str | None = "//",
     ) -> None:
@@ -79,10 +81,10 @@ class TextRenderer:
         if isinstance(fallback_fonts, str | Path):
             fallback_fonts = [fallback_fonts]
         self.height, self.width = height, width
-        self.font_size, self.line_spacing = font_size, line_spacing
+        self.font_size, self.line_spacing, self.baseline = font_size, line_spacing, baseline
         self.prefix, self.newline = prefix, newline
         self._fonts = [Font(source) for source in (font, *fallback_fonts)]
-        self._pages: dict[tuple[float, int, int, int], Page] = {}
+        self._pages: dict[tuple[float, int, int | None, int, int], Page] = {}
         self._page(font_size)  # A bad size is reported here, not in a loader worker.
 
     def render(self, text: str, font_size: float | None = None) -> Rendered:
@@ -99,7 +101,8 @@ class TextRenderer:
         """
         page = self._page(self.font_size if font_size is None else font_size)
         whole = self.prepare(text)
-        pixels, end, missing, clipped = page.draw(whole.replace("\t", " "), len(self.prefix))
+        spaced = whole.replace("\t", " ").replace("\x1f", " ")  # White space that fonts lack.
+        pixels, end, missing, clipped = page.draw(spaced, len(self.prefix))
         consumed = len(text) if end == len(whole) else self._consumed(text, end)
         return Drawing(pixels, whole[:end], consumed, Counter([whole[i] for i in missing]), clipped)
 
@@ -163,7 +166,7 @@ class TextRenderer:
         return consumed
 
     def _page(self, font_size: float) -> Page:
-        key = font_size, self.line_spacing, self.height, self.width
+        key = font_size, self.line_spacing, self.baseline, self.height, self.width
         page = self._pages.pop(key, None)
         if page is None or page.nbytes > _MAX_CACHE_BYTES:
             page = Page(self._fonts, *key)

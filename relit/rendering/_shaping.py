@@ -49,7 +49,7 @@ class Shaper:
         self._fonts, self._atlas = fonts, atlas
         self._shapers = [font.shaper(em) for font in fonts]
         self._slots = np.zeros(_LAST_SLOTTED + 1, np.int32)  # By code point.
-        self._characters = ["", ""]  # By slot, as are the next two.
+        self._letters = [("", (0, 0))] * _FIRST_VALUE  # By slot: character, (glyph, advance).
         self._sprites = np.zeros(128, np.intp)
         self._pairs = np.zeros((128, 128), np.int32)  # The left letter's advance, with kerning.
         self._pairs[_NEEDS_SHAPING] = self._pairs[:, _NEEDS_SHAPING] = _NEEDS_SHAPING
@@ -106,25 +106,25 @@ class Shaper:
     def _new_slot(self, character: str) -> int:
         if not _ALPHABETIC.match(character) or RIGHT_TO_LEFT.match(character):
             return _NEEDS_SHAPING
-        if ord(character) not in self._fonts[0].codepoints:
+        if ord(character) not in self._fonts[0].codepoints or character == "\N{FRACTION SLASH}":
             return _NEEDS_SHAPING
         glyphs = self._plain_glyphs(character)
         if len(glyphs) != 1:
             return _NEEDS_SHAPING
-        slot = len(self._characters)
+        slot = len(self._letters)
         if slot == len(self._pairs):
             self._sprites = np.pad(self._sprites, (0, slot))
             self._pairs = np.pad(self._pairs, (0, slot))
             self._pairs[_NEEDS_SHAPING] = self._pairs[:, _NEEDS_SHAPING] = _NEEDS_SHAPING
         self._sprites[slot] = self._atlas.sprite(0, glyphs[0][0])
-        self._characters.append(character)
+        self._letters.append((character, glyphs[0]))
         return slot
 
     def _measure_pair(self, left: int, right: int) -> int:
-        first, second = self._characters[left], self._characters[right]
+        (first, first_alone), (second, second_alone) = self._letters[left], self._letters[right]
         pair = self._plain_glyphs(first + second)
         # The table can hold only a change to the first glyph's advance.
-        if pair[1:] != self._plain_glyphs(second) or pair[0][0] != self._plain_glyphs(first)[0][0]:
+        if pair[1:] != [second_alone] or pair[0][0] != first_alone[0]:
             return _NEEDS_SHAPING
         return pair[0][1] + _FIRST_VALUE
 

@@ -1,4 +1,5 @@
 import pickle
+import socket
 from types import SimpleNamespace
 
 import pytest
@@ -321,7 +322,8 @@ class Step(nn.Module):
 
 
 @pytest.mark.parametrize("kind", ["t5", "llama", "gemma3_text"])
-def test_ddp_sees_every_gradient_once(kind, tmp_path):
+def test_ddp_sees_every_gradient_once(kind, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
     model = tiny(kind)
     expected = gradients(model, Step(model)())
     store = torch.distributed.FileStore(str(tmp_path / "store"), 1)

@@ -109,7 +109,8 @@ def test_packed_equals_one_window_at_a_time(kind, either_path, caplog):
 
 
 @pytest.mark.parametrize(
-    ("kind", "strategy"), [("deberta-v2", "sorted"), ("mpnet", "sorted"), ("convbert", "equal")]
+    ("kind", "strategy"),
+    [("deberta-v2", "sorted"), ("mpnet", "sorted"), ("roformer", "sorted"), ("convbert", "equal")],
 )
 def test_models_that_cannot_pack_are_right_and_say_so_once(kind, strategy, caplog):
     encoder = UnpaddedEncoder(tiny(kind), OUTPUTS)
@@ -117,7 +118,7 @@ def test_models_that_cannot_pack_are_right_and_say_so_once(kind, strategy, caplo
     assert_exact(encoder, batch())
     assert encoder.strategy == strategy
     (message,) = messages(caplog)
-    assert type(encoder.model).__name__ in message
+    assert type(encoder.model).__name__ in message and "PackedMask" not in message
 
 
 def test_packing_off_sorts_quietly(caplog):

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from relit.models.attention import PackedMask
 from relit.models.packing import Rows, group_by_length
 from relit.models.packing_mode import CannotPack
 from relit.models.packing_probe import Mismatch, check_batching, check_long_row, probing
@@ -114,6 +115,8 @@ def describe_failure(error: Exception) -> str:
         # It says nothing of the model, and a resumed run must choose as the first one did.
         raise error
     line = str(error).partition("\n")[0]
+    if PackedMask.__name__ in line:  # it took the stand-in for a tensor
+        return "it has its own attention code"
     return line if isinstance(error, CannotPack | Mismatch) else f"{type(error).__name__}: {line}"
 
 

@@ -1,1 +1,5 @@
 """One LightningModule per task."""
+
+from relit.lit_modules.qa import QAModule
+
+__all__ = ["QAModule"]

@@ -1,0 +1,102 @@
+"""What makes a run the same run, so that a resume can refuse or report a change."""
+
+import os
+from typing import Any
+
+import torch
+from lightning import LightningModule, Trainer
+
+from relit import _stored
+from relit._handshake import FollowsTrainer
+from relit._log import log
+
+
+def model_settings(module: LightningModule) -> dict[str, Any]:
+    free = (*getattr(module, "_free_on_resume", ()), "_instantiator")
+    hyperparameters = {name: value for name, value in module.hparams.items() if name not in free}
+    return {"class": type(module).__qualname__, **_stored.plain(hyperparameters)}
+
+
+def requested_seed() -> int | None:
+    """The argument of `seed_everything`, if it was called."""
+    seed = os.environ.get("PL_GLOBAL_SEED")
+    return None if seed is None else int(seed)
+
+
+def weight_changes(module: LightningModule, saved: dict[str, Any]) -> list[str]:
+    def shape(weights: dict[str, Any], name: str) -> Any:
+        return tuple(getattr(weights[name], "shape", ())) if name in weights else "absent"
+
+    current = module.state_dict()
+    if not module.strict_loading or any(map(torch.nn.parameter.is_lazy, current.values())):
+        return []
+    return [
+        f"the weight {name} was {shape(saved, name)} and is now {shape(current, name)}"
+        for name in {**saved, **current}
+        if shape(saved, name) != shape(current, name)
+    ]
+
+
+def optimizer_settings(trainer: Trainer) -> dict[str, Any]:
+    """Read before the saved state is loaded, which would overrule a change without a word."""
+    device_bound = ("fused", "foreach", "capturable")
+    return {
+        str(number): {"class": type(optimizer).__qualname__}
+        | _stored.plain({k: v for k, v in optimizer.defaults.items() if k not in device_bound})
+        for number, optimizer in enumerate(trainer.optimizers)
+    }
+
+
+def data_settings(trainer: Trainer) -> dict[str, Any]:
+    loader = trainer.train_dataloader
+    if not isinstance(loader, FollowsTrainer):
+        return {"batches per epoch": trainer.num_training_batches}
+    global_batch = loader.batch_size * trainer.accumulate_grad_batches * trainer.world_size
+    settings = loader.state_dict()
+    examples = trainer.num_training_batches * loader.batch_size * trainer.world_size
+    return settings | {
+        "examples per epoch": min(examples, settings["examples"]),
+        "global batch": global_batch,
+    }
+
+
+def limits(trainer: Trainer) -> dict[str, int]:
+    """-1 is no limit, as in Lightning."""
+    epochs = trainer.max_epochs
+    if epochs is None:  # Lightning fills this in when the fit starts.
+        epochs = 1000 if trainer.max_steps == -1 else -1
+    return {"max_epochs": epochs, "max_steps": trainer.max_steps}
+
+
+def grew(before: dict[str, int], now: dict[str, int]) -> bool:
+    return any(old != -1 and not 0 <= now[name] <= old for name, old in before.items())
+
+
+def conditions(trainer: Trainer) -> dict[str, Any]:
+    """Things that may change on a resume, at the price of ending on other bytes."""
+    return {
+        "the number of ranks": trainer.world_size,
+        "accumulate_grad_batches": trainer.accumulate_grad_batches,
+        "the number of threads": torch.get_num_threads(),
+        "the device": trainer.strategy.root_device.type,
+        "precision": str(trainer.precision),
+        "gradient_clip_val": trainer.gradient_clip_val,
+        "torch": str(torch.__version__),
+    }
+
+
+def warn_of_inexact_loaders(trainer: Trainer) -> None:
+    loader = trainer.train_dataloader
+    if not isinstance(loader, FollowsTrainer):
+        log.warning(
+            f"the training {type(loader).__name__} cannot be resumed exactly: after a restart "
+            "inside an epoch, some examples repeat and others are skipped. "
+            "Use relit.datamodules.ResumableLoader or BaseDataModule"
+        )
+    interval = trainer.val_check_batch
+    if trainer.enable_validation and isinstance(interval, int):
+        if interval != trainer.num_training_batches and interval % trainer.accumulate_grad_batches:
+            log.warning(
+                "val_check_interval is not a multiple of accumulate_grad_batches: a signal during "
+                "a validation inside an optimiser step has to wait for both to end"
+            )

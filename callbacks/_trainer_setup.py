@@ -1,0 +1,58 @@
+"""Pointing a trainer's loggers and checkpoints at the run directory."""
+
+import uuid
+import warnings
+
+from lightning import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+
+from relit import _files
+from relit._log import log
+from relit._run_directory import RunDirectory
+from relit.callbacks import _lightning_state
+from relit.callbacks._checkpoint_files import AtomicCheckpointIO
+from relit.callbacks._metrics_logger import MetricsLogger
+
+
+def use_run_directory(trainer: Trainer, run: RunDirectory) -> None:
+    if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+        trainer.strategy.checkpoint_io = AtomicCheckpointIO()
+    if trainer.loggers and metrics_logger(trainer) is None:
+        trainer.loggers = [*trainer.loggers, MetricsLogger(run.root)]
+    for callback in trainer.checkpoint_callbacks:
+        if isinstance(callback, ModelCheckpoint):
+            # The default goes by the logger's version, which is new at each start.
+            callback.dirpath = callback.dirpath or str(run.checkpoints.resolve())
+            _lightning_state.overwrite_on_replay(callback)
+    warnings.filterwarnings("ignore", message="Checkpoint directory .* exists and is not empty")
+    if not _lightning_state.keep_ddp_buckets(trainer) and trainer.world_size > 2:
+        log.warning("with find_unused_parameters=False, a resume is exact only to rounding")
+
+
+def metrics_logger(trainer: Trainer) -> MetricsLogger | None:
+    return next((one for one in trainer.loggers if isinstance(one, MetricsLogger)), None)
+
+
+def keep_wandb_run(trainer: Trainer, run: RunDirectory) -> None:
+    """Give each W&B logger that has no id of its own the run's, before or after it has started."""
+    for logger in trainer.loggers:
+        if not (isinstance(logger, WandbLogger) and trainer.is_global_zero):
+            continue
+        options = _lightning_state.wandb_options(logger)
+        if options["id"] is not None:
+            continue
+        started = _lightning_state.started_wandb_run(logger)
+        if not run.wandb_id.exists():
+            _files.write_text(run.wandb_id, started.id if started else uuid.uuid4().hex[:8])
+        options["id"] = run.wandb_id.read_text()
+        if options["dir"] == ".":
+            options["dir"] = str(run.root)
+        if started and started.id != options["id"]:
+            # A plain Trainer opens a new run before any callback is asked.
+            log.warning(
+                f"W&B run {started.id} stays empty, as logging continues in run {options['id']}; "
+                "relit.fit, or an `id` for the WandbLogger, avoids this"
+            )
+            _lightning_state.restart_wandb_run(logger)

@@ -1,0 +1,253 @@
+"""Preemption that changes nothing: save on a signal, requeue, and resume exactly."""
+
+import math
+import signal as signals
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import PurePath
+from typing import Any
+
+from lightning import Callback, LightningModule, Trainer
+from lightning_utilities import apply_to_collection
+
+from relit import _seeds, _signals, _stored
+from relit._errors import RelitError
+from relit._log import log
+from relit._run_directory import RunDirectory
+from relit.callbacks import _lightning_state, _trainer_setup
+from relit.callbacks._checkpoint_files import RESUME_KEY
+from relit.callbacks._preemption import Action, Preemption
+from relit.callbacks._resumption import Resumption
+
+
+class Requeue(Callback):
+    """Saves and requeues on a signal, saves periodically, and makes `fit` resume by itself.
+
+    The run lives in the trainer's `default_root_dir`. SIGTERM saves and stops with no requeue.
+
+    Args:
+        signal: The signal, to any rank, on which to save and run `scontrol requeue`.
+        every_n_steps: Also save after this many optimiser steps.
+        every_n_minutes: Also save after this much time. It bounds what a SIGKILL can cost.
+        keep: How many resume checkpoints to keep.
+        exit_code: The exit status after a signal.
+    """
+
+    def __init__(
+        self,
+        signal: str | int = "SIGUSR1",
+        every_n_steps: int | None = None,
+        every_n_minutes: float | None = 15.0,
+        keep: int = 2,
+        exit_code: int = 75,
+    ) -> None:
+        given = {"every_n_steps": every_n_steps, "every_n_minutes": every_n_minutes, "keep": keep}
+        for name, value in given.items():
+            if value is not None and value <= 0:
+                raise RelitError(f"Requeue's {name} must be above 0, not {value}")
+        self.every_n_steps = every_n_steps
+        self.every_n_minutes = every_n_minutes
+        self.keep = keep
+        self._preemption = Preemption(_signal_number(signal), exit_code)
+        self._during_call = ExitStack()
+        self._owns_run = False
+        self._resumption: Resumption | None = None
+        self._validation_start: dict[str, Any] | None = None
+        self._common_batches = 0
+        self._saved_step, self._saved_time = 0, 0.0
+
+    # Starting and ending a trainer call.
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._watch()
+        _lightning_state.skip_lightning_signal_handlers(trainer)
+        if stage != "fit":
+            return
+        # First, so that a save comes before other callbacks act on the coming batch.
+        others = [callback for callback in trainer.callbacks if callback is not self]
+        if any(isinstance(callback, Requeue) for callback in others):
+            raise RelitError("the trainer has two Requeue callbacks; keep one")
+        trainer.callbacks = [self, *others]
+        self._resumption = None
+        if trainer.fast_dev_run:
+            _lightning_state.keep_ddp_buckets(trainer)
+            return
+        run = RunDirectory(trainer.default_root_dir)
+        if not self._owns_run:
+            self._during_call.enter_context(self._owning(trainer))
+        _trainer_setup.use_run_directory(trainer, run)
+        self._resumption = Resumption(trainer, run)
+        _lightning_state.choose_checkpoint(trainer, self._resumption.choose)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        _lightning_state.drop_replacements(trainer)
+        if logger := _trainer_setup.metrics_logger(trainer):
+            logger.recording = False
+        self._preemption.close()
+        self._during_call.close()
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self.teardown(trainer, pl_module, "")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_during_call": ExitStack(), "_resumption": None}
+
+    # Resuming.
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if self._fitting(trainer):
+            self._fit.load(checkpoint)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._fitting(trainer):
+            self._fit.on_fit_start()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._fitting(trainer):
+            self._fit.on_train_start()
+            self._saved_step, self._saved_time = trainer.global_step, time.monotonic()
+
+    # Training.
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._reseed(trainer, "epoch", trainer.current_epoch)
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        # The one point with no gradient in flight and no validation or log row still owed.
+        if self._fitting(trainer) and batch_idx % trainer.accumulate_grad_batches == 0:
+            action = self._preemption.agree(self._save_is_due(trainer.global_step))
+            if action is not Action.CONTINUE:
+                self._save(trainer, self._fit.mark("step"), action)
+        self._reseed(trainer, "train", trainer.current_epoch, batch_idx)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._fitting(trainer):
+            return
+        if self._fit.has_trained:
+            self._fit.stop_clock()
+            mark = self._fit.mark("epoch" if trainer.is_last_batch else "step")
+            self._fit.save(mark, self.keep, ended=True)
+        self._leave_if_signalled(trainer)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if self._resumption is not None:
+            self._resumption.add_to(checkpoint)
+        # So that they load with weights_only=True. Resuming never rebuilds from them.
+        for key in {"hyper_parameters", "datamodule_hyper_parameters"} & checkpoint.keys():
+            values = apply_to_collection(checkpoint[key], PurePath, str)
+            checkpoint[key] = _stored.plain(values) if RESUME_KEY in checkpoint else values
+
+    # Evaluation, which a signal abandons and the next start runs again whole.
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._validation_start = None
+        interruptible = not trainer.sanity_checking
+        if interruptible and self._fitting(trainer):
+            done = trainer.fit_loop.batch_idx + 1
+            interruptible = done % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch
+            self._validation_start = self._fit.mark("validation") if interruptible else None
+        self._start_evaluation(trainer, trainer.num_val_batches if interruptible else [0])
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start_evaluation(trainer, trainer.num_test_batches)
+
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start_evaluation(trainer, trainer.num_predict_batches)
+
+    def on_validation_batch_start(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if self._common_batches > 0:
+            self._common_batches -= 1
+            if not self._fitting(trainer):
+                self._leave_if_signalled(trainer)
+            elif (action := self._preemption.agree()) is not Action.CONTINUE:
+                assert self._validation_start is not None
+                self._save(trainer, self._validation_start, action)
+        self._reseed(trainer, "evaluate", dataloader_idx, batch_idx)
+
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+
+    def _start_evaluation(self, trainer: Trainer, batches: Any) -> None:
+        # Ranks can confer only during the batches that all of them have.
+        total = sum(batches) if isinstance(batches, list) else batches
+        self._common_batches = -self._preemption.largest(-(1 if math.isinf(total) else total))
+        self._reseed(trainer, "evaluate")
+
+    # For DataModules and `relit.fit`, which work between and before the trainer's hooks.
+
+    @contextmanager
+    def _owning(self, trainer: Trainer) -> Iterator[None]:
+        run = RunDirectory(trainer.default_root_dir)
+        with ExitStack() as stack:
+            stack.enter_context(_signals.holding(self._preemption.signals))
+            if trainer.is_global_zero:
+                stack.enter_context(run.owned())
+            _trainer_setup.keep_wandb_run(trainer, run)
+            self._owns_run = True
+            stack.callback(setattr, self, "_owns_run", False)
+            yield
+
+    def _watch(self) -> None:
+        self._during_call.enter_context(_signals.holding(self._preemption.signals))
+
+    def _signalled(self) -> bool:
+        return self._preemption.wanted_here() is not Action.CONTINUE
+
+    def _leave_if_signalled(self, trainer: Trainer) -> None:
+        """For moments at which nothing is unsaved. Runs on all ranks."""
+        if (action := self._preemption.agree()) is not Action.CONTINUE:
+            self._preemption.leave(trainer, action)
+
+    @property
+    def _fit(self) -> Resumption:
+        assert self._resumption is not None
+        return self._resumption
+
+    def _fitting(self, trainer: Trainer) -> bool:
+        return self._resumption is not None and trainer.state.fn == "fit"
+
+    def _save_is_due(self, step: int) -> bool:
+        steps, minutes = self.every_n_steps, self.every_n_minutes
+        by_steps = steps is not None and step // steps > self._saved_step // steps
+        by_time = minutes is not None and time.monotonic() - self._saved_time >= 60 * minutes
+        return step > self._saved_step and (by_steps or by_time)
+
+    def _save(self, trainer: Trainer, mark: dict[str, Any], action: Action) -> None:
+        path = self._fit.save(mark, self.keep)
+        self._saved_step, self._saved_time = trainer.global_step, time.monotonic()
+        if action is not Action.SAVE:
+            log.info(f"saved {path}")
+            self._preemption.leave(trainer, action)
+
+    def _reseed(self, trainer: Trainer, *position: int | str) -> None:
+        if self._resumption is not None:
+            seed = _seeds.derive(self._resumption.seed, trainer.global_rank, *position)
+            _seeds.seed_globals(seed, trainer.strategy.root_device)
+
+
+def _signal_number(signal: str | int) -> int:
+    name = str(signal).upper().removeprefix("SIG")
+    try:
+        number = (
+            signals.Signals(signal) if isinstance(signal, int) else signals.Signals[f"SIG{name}"]
+        )
+    except (KeyError, ValueError):
+        raise RelitError(f"Requeue's signal {signal!r} is unknown; try SIGUSR1") from None
+    if number in (signals.SIGKILL, signals.SIGSTOP):
+        raise RelitError(f"Requeue's signal cannot be {number.name}, which no program can catch")
+    return number

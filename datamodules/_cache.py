@@ -1,0 +1,95 @@
+"""Tables built once, part by part, and memory-mapped ever after."""
+
+import hashlib
+import json
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from relit import _files
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+# Raise it whenever a task's parsing or encoding changes what it writes.
+_CACHE_VERSION = 1
+
+
+class Interrupted(Exception):
+    """The job was signalled. The finished parts stay, and the next start goes on from them."""
+
+
+@dataclass
+class Part:
+    rows: list[dict[str, Any]]
+    # Counts of what the user should know about, keyed by a phrase: "answers fit no window".
+    notes: Counter[str] = field(default_factory=Counter)
+    fingerprint: str = ""
+
+
+@dataclass
+class Table:
+    dataset: "Dataset"
+    notes: Counter[str]
+    fingerprint: str
+
+
+def digest(value: Any) -> str:
+    """A short hash of JSON-like data, which may hold bytes."""
+    text = json.dumps(value, sort_keys=True, default=lambda data: hashlib.sha256(data).hexdigest())
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def default_folder() -> Path:
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("RELIT_CACHE") or user_cache / "relit")
+
+
+@dataclass
+class Cache:
+    folder: Path
+    should_stop: Callable[[], bool]
+
+    def table(self, key: Any, schema: pa.Schema, parts: Iterable[Callable[[], Part]]) -> Table:
+        """Open the table for `key`, making only those `parts` that are not on disk yet."""
+        from datasets import Dataset, concatenate_datasets
+
+        folder = self.folder / digest([_CACHE_VERSION, key, str(schema)])
+        index = folder / "index.json"
+        if not index.exists():
+            with _files.locked(folder / ".lock", wait=True):
+                if not index.exists():
+                    _files.write_json(index, self._build(folder, schema, parts))
+        summaries = _files.read_json(index)
+        files = [Dataset.from_file(str(folder / summary["file"])) for summary in summaries]
+        return Table(
+            concatenate_datasets(files) if len(files) > 1 else files[0],
+            sum((Counter(summary["notes"]) for summary in summaries), Counter()),
+            digest([summary["fingerprint"] for summary in summaries]),
+        )
+
+    def _build(
+        self, folder: Path, schema: pa.Schema, parts: Iterable[Callable[[], Part]]
+    ) -> list[dict[str, Any]]:
+        for leftover in folder.glob(_files.PARTIAL_PATTERN):
+            leftover.unlink()
+        summaries = []
+        for number, make in enumerate(parts):
+            data, summary = folder / f"{number:06}.arrow", folder / f"{number:06}.json"
+            if not summary.exists():
+                if self.should_stop():
+                    raise Interrupted
+                part = make()
+                with _files.replacing(data) as partial, pa.ipc.new_stream(partial, schema) as out:
+                    out.write_table(pa.Table.from_pylist(part.rows, schema))
+                _files.write_json(
+                    summary,
+                    {"file": data.name, "notes": part.notes, "fingerprint": part.fingerprint},
+                )
+            summaries.append(_files.read_json(summary))
+        return summaries

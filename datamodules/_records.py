@@ -1,0 +1,87 @@
+"""Checking records as they are read, and the fields that several tasks share."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from itertools import islice
+from numbers import Integral
+from typing import Any
+
+import pyarrow as pa
+
+from relit._errors import RelitError
+from relit._seeds import derive
+from relit.datamodules._cache import Part, digest
+
+PART_SIZE = 10_000
+# Beside a task's own columns: where the record came from, and what it is split by.
+BOOKKEEPING = [pa.field("origin", pa.string()), pa.field("group", pa.uint64())]
+
+
+def required(record: Mapping[str, Any], name: str) -> Any:
+    if record.get(name) is None:
+        present = ", ".join(str(key) for key in record if record[key] is not None) or "none"
+        raise RelitError(
+            f"the field {name!r} is missing (it has: {present}); `columns` can rename a field"
+        )
+    return record[name]
+
+
+def as_text(value: Any, name: str, allow_blank: bool = False) -> str:
+    """`value` as text. Whole numbers pass, as JSON writers leave ids and years unquoted."""
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        return str(value)
+    if not isinstance(value, str):
+        raise RelitError(f"{name} must be text, not {value!r:.60}")
+    if not allow_blank and not value.strip():
+        raise RelitError(f"{name} is empty")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise RelitError(f"{name} has half a surrogate pair at character {error.start}") from None
+    return str(value)
+
+
+def text_field(record: Mapping[str, Any], name: str, allow_blank: bool = False) -> str:
+    return as_text(required(record, name), f"the field {name!r}", allow_blank)
+
+
+def checked(
+    records: Iterable[tuple[str, dict[str, Any]]],
+    parse: Callable[[dict[str, Any]], dict[str, Any] | None],
+    unique: str | None,
+    group_by: str | None,
+) -> Iterator[dict[str, Any] | None]:
+    """Parse each record, naming its origin in any error. None stands for a blank record."""
+    first_seen: dict[Any, str] = {}
+    for origin, record in records:
+        try:
+            row = parse(record)
+        except RelitError as error:
+            raise RelitError(f"{origin}: {error}") from None
+        if row is not None:
+            if unique is not None:
+                if row[unique] in first_seen:
+                    raise RelitError(
+                        f"{origin}: duplicate {unique} {row[unique]!r}, "
+                        f"first used at {first_seen[row[unique]]}"
+                    )
+                first_seen[row[unique]] = origin
+            row |= {"origin": origin, "group": derive(row[group_by]) if group_by else 0}
+        yield row
+
+
+def in_parts(rows: Iterator[dict[str, Any] | None], label: str) -> Iterator[Callable[[], Part]]:
+    any_kept = False
+    while chunk := list(islice(rows, PART_SIZE)):
+        any_kept |= any(chunk)
+        yield partial(_part, chunk)
+    if not any_kept:
+        raise RelitError(f"{label} has no records")
+
+
+def _part(chunk: list[dict[str, Any] | None]) -> Part:
+    part = Part([row for row in chunk if row is not None])
+    part.notes["blank records were skipped"] = len(chunk) - len(part.rows)
+    # Without the origin, so that data may move between restarts.
+    part.fingerprint = digest([{**row, "origin": None} for row in part.rows])
+    return part

@@ -1,0 +1,118 @@
+"""A loader that keeps no position of its own, and so has none to lose."""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from lightning import Trainer
+from torch.utils.data import DataLoader, default_collate
+
+from relit import _ranks, _signals
+from relit._errors import RelitError
+from relit.datamodules._batching import Batcher, PlainBatcher
+from relit.datamodules._order import Layout, epoch_order, steps
+
+
+class _EpochSlot:
+    """Where Lightning reports the epoch to a loader that follows no trainer."""
+
+    epoch = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+
+def _unchanged(batches: Any) -> Any:
+    return batches
+
+
+def _start_worker(parent: int, worker_id: int) -> None:
+    _signals.obey_only(parent)
+
+
+class ResumableLoader:
+    """Stands in for a DataLoader over a map-style data set; with `Requeue` it resumes exactly.
+
+    It shards itself over ranks, and seeds Python, NumPy and torch before each example.
+
+    Args:
+        dataset: Anything with `__len__` and `__getitem__`.
+        batch_size: Examples per device and micro-batch.
+        shuffle: Draw a new order for each epoch. Turn it off for evaluation.
+        seed: Decides the order and each example's randomness.
+        collate_fn: Makes a batch from a list of examples; torch's by default.
+        num_workers: Processes that prepare batches. It does not affect the result.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int = 1,
+        *,
+        shuffle: bool = True,
+        seed: int = 0,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        num_workers: int = 0,
+    ) -> None:
+        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+            raise RelitError(f"{type(dataset).__name__} is not a map-style data set")
+        if len(dataset) == 0:
+            raise RelitError("the data set is empty")
+        if batch_size < 1:
+            raise RelitError(f"batch_size must be at least 1, not {batch_size}")
+        self.dataset = dataset
+        self.batch_size = batch_size
+        self.shuffle = shuffle
+        self.seed = seed
+        self.num_workers = num_workers
+        self.sampler, self.batch_sampler = _EpochSlot(), None  # Lightning looks at both.
+        self._batcher: Batcher = PlainBatcher(dataset, collate_fn or default_collate, seed)
+        self._identity: dict[str, Any] = {}
+        self._trainer: Trainer | None = None
+
+    def __len__(self) -> int:
+        return self._layout().batch_count(len(self._batcher))
+
+    def __iter__(self) -> Iterator[Any]:
+        # As a generator this runs at the first batch. Lightning makes the iterator earlier,
+        # before it has set the epoch or restored the position.
+        epoch = self.sampler.epoch if self.shuffle else 0
+        start, stop, accumulate = 0, len(self), 1
+        trainer = self._trainer
+        if trainer is not None and trainer.training:
+            epoch, start = trainer.current_epoch, trainer.fit_loop.batch_idx + 1
+            stop = int(min(stop, trainer.num_training_batches))
+            accumulate = trainer.accumulate_grad_batches
+        size = len(self._batcher)
+        order = epoch_order(size, self.seed, epoch) if self.shuffle else np.arange(size)
+        loader: DataLoader[Any] = DataLoader(
+            self._batcher,  # type: ignore[arg-type]
+            sampler=((epoch, step) for step in steps(order, self._layout(accumulate), start, stop)),
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=self.num_workers,
+            pin_memory=trainer is not None and trainer.strategy.root_device.type == "cuda",
+            worker_init_fn=partial(_start_worker, os.getpid()),
+            generator=torch.Generator(),  # Otherwise starting draws from the global generator.
+        )
+        with _signals.blocked():
+            prepared = iter(loader)
+        for batches in prepared:
+            yield from batches
+
+    def state_dict(self) -> dict[str, Any]:
+        """What must stay the same for the trainer's position to mean the same examples."""
+        size = len(self._batcher)
+        return {"examples": size, "seed": self.seed, "shuffle": self.shuffle, **self._identity}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Nothing to restore: the position comes from the trainer."""
+
+    def _follow(self, trainer: Trainer | None) -> None:
+        self._trainer = trainer
+
+    def _layout(self, accumulate: int = 1) -> Layout:
+        return Layout(self.batch_size, accumulate, _ranks.rank(), _ranks.world_size())

@@ -1,0 +1,125 @@
+"""Extractive question answering: questions and contexts as overlapping windows."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from relit._batches import QABatch
+from relit._errors import RelitError
+from relit.datamodules import _qa_records
+from relit.datamodules._padding import padded
+from relit.datamodules._preparation import Preparation
+from relit.datamodules._qa_windows import TokenisedPair, windows
+from relit.datamodules.base import BaseDataModule
+
+_INPUTS = {"input_ids": pa.list_(pa.int32()), "token_type_ids": pa.list_(pa.int8())}
+_TARGETS = {"start_positions": pa.int32(), "end_positions": pa.int32()}
+_FOR_ANSWERING = {
+    "id": pa.string(),
+    "context": pa.string(),
+    "references": pa.list_(pa.string()),
+    "null_index": pa.int32(),
+    "offsets": pa.binary(),
+}
+_TOKENISED_AT_ONCE = 500
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class QADataModule(BaseDataModule):
+    """SQuAD JSON, or records with `id`, `question`, `context` and `answers`.
+
+    An example is one window. Fractions count contexts, so that no context is on both sides.
+
+    Args:
+        max_length: Tokens per window, the question and special tokens included.
+        overlap: Context tokens that neighbouring windows share.
+    """
+
+    max_length: int = 384
+    overlap: int = 128
+
+    _fields = ("id", "question", "context", "answers", "answer", "answer_start")
+    _label_fields = ("answers", "answer", "answer_start")
+    _unique_field = "id"
+    _group_field = "context"
+
+    def _negotiate(self, preparation: Preparation) -> None:
+        if not self._require_tokenizer().is_fast:
+            raise RelitError("question answering needs a fast tokenizer, for its character offsets")
+        if not 0 <= self.overlap < self.max_length:
+            raise RelitError(
+                f"overlap must be from 0 to below max_length {self.max_length}, not {self.overlap}"
+            )
+        limit = self._model.max_positions
+        if limit is not None and self.max_length > limit:
+            raise RelitError(f"max_length is {self.max_length}, but the model reads only {limit}")
+
+    def _record_schema(self) -> pa.Schema:
+        return _qa_records.SCHEMA
+
+    def _parse(self, record: dict[str, Any], labelled: bool) -> dict[str, Any]:
+        return _qa_records.parse(record, labelled)
+
+    def _settings(self) -> dict[str, Any]:
+        return {
+            "max_length": self.max_length,
+            "overlap": self.overlap,
+            "unanswerable": self._model.unanswerable,
+        }
+
+    def _example_schema(self, split: str) -> pa.Schema:
+        return pa.schema(_INPUTS | _TARGETS | ({} if split == "train" else _FOR_ANSWERING))
+
+    def _encode(
+        self, records: list[dict[str, Any]], split: str, notes: Counter[str]
+    ) -> Iterator[dict[str, Any]]:
+        cls_id = self._tokenizer.cls_token_id
+        for record, pair in zip(records, self._tokenised(records), strict=True):
+            try:
+                if not (record["references"] or self._model.unanswerable or split == "predict"):
+                    raise RelitError("it has no answer; if so intended, set model.unanswerable")
+                cut = list(windows(record, pair, self.max_length, self.overlap, cls_id))
+            except RelitError as error:
+                raise RelitError(f"{record['origin']}: {error}") from None
+            if record["references"] and all(w["start_positions"] == w["null_index"] for w in cut):
+                notes["answers that fit whole in no window (raise overlap)"] += 1
+            yield from (record | window for window in cut)
+
+    def _tokenised(self, records: list[dict[str, Any]]) -> Iterator[TokenisedPair]:
+        for start in range(0, len(records), _TOKENISED_AT_ONCE):
+            chunk = records[start : start + _TOKENISED_AT_ONCE]
+            encoded = self._tokenizer(
+                [record["question"].strip() for record in chunk],
+                [record["context"] for record in chunk],
+                truncation=False,
+                verbose=False,  # It would warn of long inputs, which become windows.
+            )
+            for one in encoded.encodings:
+                yield TokenisedPair(one.ids, one.type_ids, one.offsets, one.sequence_ids)
+
+    def _collate(self, examples: list[dict[str, Any]], split: str) -> dict[str, Any]:
+        inputs = [name for name in _INPUTS if name in self._tokenizer.model_input_names]
+        targets = [] if split == "predict" else list(_TARGETS)
+        lengths = [len(example["input_ids"]) for example in examples]
+        if self.collator is None:
+            pad = {"input_ids": self._tokenizer.pad_token_id or 0, "token_type_ids": 0}
+            batch = {name: padded([e[name] for e in examples], pad[name]) for name in inputs}
+            batch |= {name: torch.tensor([e[name] for e in examples]) for name in targets}
+            batch["attention_mask"] = padded([[1] * length for length in lengths], 0)
+        else:
+            batch = dict(self.collator([{n: e[n] for n in inputs + targets} for e in examples]))
+            if "attention_mask" in batch and not batch["attention_mask"][:, 0].all():
+                raise RelitError("the collator must pad on the right")
+        if split == "train":
+            return batch | {"lengths": lengths}
+        about = {name: [example[name] for example in examples] for name in _FOR_ANSWERING}
+        about["offsets"] = [np.frombuffer(raw, np.int32).reshape(-1, 2) for raw in about["offsets"]]
+        return batch | about | {"lengths": lengths}
+
+    def _count(self, batch: QABatch) -> dict[str, int]:
+        return {"loss": len(batch["input_ids"])}

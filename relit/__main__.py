@@ -1,0 +1,48 @@
+"""The `relit` command. It imports torch only once signals are held and a command needs it."""
+
+import sys
+from argparse import ArgumentError
+from importlib import import_module
+from pathlib import Path
+
+from relit import RelitError, __version__, hold_signals
+
+_USAGE = """\
+usage: relit COMMAND [options]        relit COMMAND --help lists the options
+
+  fit       train, evaluate and export; run it again to resume
+  validate  score the validation data
+  test      score the test data
+  predict   write predictions for data without labels
+  recipes   list the shipped configs, or copy some out to edit
+  render    draw a text as a pixel model sees it
+
+example: relit recipes qa-demo && relit fit --config configs/qa-demo.yaml"""
+_TRAINER_COMMANDS = ("fit", "validate", "test", "predict")
+_LIGHT_COMMANDS = {"recipes": "relit._recipes", "render": "relit.rendering._command"}
+
+
+def main() -> None:
+    command = sys.argv[1] if sys.argv[1:] else "--help"
+    try:
+        if command in ("-h", "--help", "--version"):
+            print(__version__ if command == "--version" else _USAGE)
+        elif command in _LIGHT_COMMANDS:
+            import_module(_LIGHT_COMMANDS[command]).main(sys.argv[2:])
+        elif command in _TRAINER_COMMANDS:
+            hold_signals()
+            sys.path.append(str(Path.cwd()))  # For the user's own classes.
+            import_module("relit._console").quieten()
+            import_module("relit.cli").RelitCLI()
+        else:
+            raise RelitError(f"there is no command {command!r}; see relit --help")
+    except Exception as error:
+        message = import_module("relit._console").one_line(error)
+        if message is None:
+            raise
+        print(f"relit: error: {message}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, ArgumentError) else 1)
+
+
+if __name__ == "__main__":
+    main()

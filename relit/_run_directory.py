@@ -1,0 +1,55 @@
+"""Where things lie in a run directory, and the lock that gives it to one job."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from relit import _files
+from relit._errors import RelitError
+
+
+class RunDirectory:
+    def __init__(self, root: str | Path) -> None:
+        if "://" in str(root):
+            raise RelitError(f"default_root_dir must be a local or mounted folder, not {root}")
+        self.root = Path(root)
+        self.config = self.root / "config.yaml"
+        self.checkpoints = self.root / "checkpoints"
+        self.metrics = self.root / "metrics.csv"
+        self.curves = self.root / "curves.png"
+        self.model = self.root / "model"
+        self.epochs = self.root / "epochs"
+        self.finished_with = self.root / "run.json"
+        self.wandb_id = self.root / "wandb_id.txt"
+        self.all_results = self.results("all")
+
+    def results(self, prefix: str) -> Path:
+        return self.root / f"{prefix}_results.json"
+
+    @property
+    def finished(self) -> bool:
+        return self.all_results.exists()
+
+    @contextmanager
+    def owned(self) -> Iterator[None]:
+        """Refuse if a live job has the directory, and sweep up after a killed one."""
+        path = self.root / ".lock"
+        with ExitStack() as stack:
+            try:
+                lock = stack.enter_context(_files.locked(path, wait=False))
+            except BlockingIOError:
+                raise RelitError(
+                    f"{self.root} is in use by a live job ({path.read_text()}); "
+                    "give each job and array task its own trainer.default_root_dir"
+                ) from None
+            job = os.environ.get("SLURM_JOB_ID")
+            owner = f"process {os.getpid()} on {socket.gethostname()}"
+            lock.truncate(0)
+            lock.write(f"SLURM job {job}, {owner}" if job else owner)
+            lock.flush()
+            for folder in (self.root, self.checkpoints, self.epochs):
+                for leftover in folder.glob(_files.PARTIAL_PATTERN):
+                    _files.remove(leftover)
+            yield

@@ -1,0 +1,185 @@
+"""A whole run: resume, train, evaluate, export, and mark it finished."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from lightning import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from relit import _files, _stored
+from relit._curves import draw_curves
+from relit._errors import RelitError
+from relit._export import export
+from relit._log import log
+from relit._run_directory import RunDirectory
+from relit.callbacks import Requeue, _checkpoint_files, _run_settings
+from relit.datamodules import BaseDataModule
+from relit.lit_modules.base import BaseModule
+
+# They change nothing about a trained model or its scores.
+_INCIDENTAL_DATA_OPTIONS = ("predict", "eval_batch_size", "batch_size", "num_workers", "cache_dir")
+
+
+def fit(
+    trainer: Trainer,
+    model: LightningModule,
+    datamodule: LightningDataModule | None = None,
+    *,
+    load_best: bool = False,
+    ckpt_path: str | Path | None = None,
+) -> dict[str, float]:
+    """Do what `relit fit` does, in the trainer's `default_root_dir`. Call it again to resume.
+
+    Args:
+        trainer: It is given a `Requeue` unless it has one.
+        model: Any LightningModule.
+        datamodule: Leave it out if the model has its own loaders.
+        load_best: Evaluate and export the best checkpoint of the trainer's `ModelCheckpoint`.
+        ckpt_path: A checkpoint from elsewhere to continue, until the run has one of its own.
+
+    Returns:
+        The content of all_results.json.
+    """
+    requeue = with_requeue(trainer)
+    if trainer.fast_dev_run:
+        trainer.fit(model, datamodule=datamodule)
+        return {}
+    if load_best and getattr(trainer.checkpoint_callback, "monitor", None) is None:
+        raise RelitError("load_best needs a ModelCheckpoint callback with a `monitor`")
+    run = RunDirectory(trainer.default_root_dir)
+    description = _describe(trainer, model, datamodule, load_best)
+    with requeue._owning(trainer):
+        if _is_finished(run, description):
+            log.info(f"{run.root} is finished; raise max_epochs or max_steps to train on")
+            _load_final_weights(run, model, load_best)
+            return _files.read_json(run.all_results)
+        trainer.fit(model, datamodule=datamodule, ckpt_path=ckpt_path)
+        if trainer.is_global_zero:
+            run.all_results.unlink(missing_ok=True)
+        if load_best:
+            _load_final_weights(run, model, load_best)
+        results = _training_results(trainer, model, run)
+        if trainer.is_global_zero:
+            export(model, run.model)
+            if run.metrics.exists():
+                draw_curves(run.metrics, run.curves)
+        if _has_data(trainer, model, datamodule, "val"):
+            scores = trainer.validate(model, datamodule=datamodule, verbose=False)
+            results |= report(trainer, "eval", scores)
+        if _has_data(trainer, model, datamodule, "test"):
+            scores = trainer.test(model, datamodule=datamodule, verbose=False)
+            results |= report(trainer, "test", scores)
+        if trainer.is_global_zero:
+            _files.write_json(run.finished_with, description)
+            _files.write_json(run.all_results, results)
+        trainer.strategy.barrier()
+        log.info(f"finished; the model is in {run.model}")
+        return results
+
+
+def with_requeue(trainer: Trainer) -> Requeue:
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    if not any(isinstance(callback, Requeue) for callback in callbacks):
+        callbacks.insert(0, Requeue())
+    return next(callback for callback in callbacks if isinstance(callback, Requeue))
+
+
+def report(trainer: Trainer, prefix: str, outputs: list[Mapping[str, float]]) -> dict[str, float]:
+    """Print and write one split's metrics, all named with its prefix so that none collide."""
+    results = {
+        name if name.startswith(f"{prefix}_") else f"{prefix}_{name}": value
+        for output in outputs
+        for name, value in output.items()
+    }
+    if trainer.is_global_zero and not trainer.fast_dev_run:
+        _files.write_json(RunDirectory(trainer.default_root_dir).results(prefix), results)
+    log.info(", ".join(f"{name} {value:.5g}" for name, value in results.items()))
+    return results
+
+
+def best_checkpoint(run: RunDirectory) -> Path:
+    """As recorded in the newest resume checkpoint, so that any process can ask."""
+    newest = _checkpoint_files.resume_checkpoints(run.checkpoints)
+    states = _checkpoint_files.read(newest[0])["callbacks"].values() if newest else ()
+    for state in states:
+        if state.get("monitor") and state.get("best_model_path"):
+            best = Path(state["best_model_path"])
+            return best if best.exists() else run.checkpoints / best.name  # The run may have moved.
+    raise RelitError(f"{run.root} has no best checkpoint; no monitored validation has run")
+
+
+def _load_final_weights(run: RunDirectory, model: LightningModule, best: bool) -> None:
+    if newest := _checkpoint_files.resume_checkpoints(run.checkpoints):
+        path = best_checkpoint(run) if best else newest[0]
+        log.info(f"using the weights of {path}")
+        model.load_state_dict(_checkpoint_files.read(path)["state_dict"])
+
+
+def _describe(
+    trainer: Trainer, model: LightningModule, data: LightningDataModule | None, load_best: bool
+) -> dict[str, Any]:
+    options = dict(data.hparams) if data is not None else {}
+    if isinstance(data, BaseDataModule):
+        options |= {field.name: getattr(data, field.name) for field in fields(data)}
+    description = {
+        "limits": _run_settings.limits(trainer),
+        "load_best": load_best,
+        "settings": {
+            "seed_everything": _run_settings.requested_seed(),
+            "model": _run_settings.model_settings(model),
+            "data": {
+                name: f"<{len(value)} items>" if isinstance(value, list) else _stored.plain(value)
+                for name, value in options.items()
+                if name not in _INCIDENTAL_DATA_OPTIONS
+            },
+        },
+    }
+    _stored.stamp(description)
+    return description
+
+
+def _is_finished(run: RunDirectory, description: dict[str, Any]) -> bool:
+    if not run.finished:
+        return False
+    if not run.finished_with.exists():
+        return True
+    before = _files.read_json(run.finished_with)
+    _stored.check_format(before, run.finished_with)
+    longer = _run_settings.grew(before["limits"], description["limits"])
+    if not longer:
+        changes = _stored.differences(before["settings"], description["settings"])
+        _stored.refuse_changes(changes, run.root)
+    if not longer and before["load_best"] == description["load_best"]:
+        return True
+    if not _checkpoint_files.resume_checkpoints(run.checkpoints):
+        raise RelitError(f"{run.root} is finished, and has no checkpoint left to continue from")
+    return False
+
+
+def _training_results(
+    trainer: Trainer, model: LightningModule, run: RunDirectory
+) -> dict[str, float]:
+    # From the last checkpoint, as this process may have trained nothing, or spawned those that did.
+    saved = _checkpoint_files.resume_checkpoints(run.checkpoints)
+    if not saved:
+        raise RelitError("nothing was trained; see max_epochs, max_steps and limit_train_batches")
+    checkpoint = _checkpoint_files.read(saved[0])
+    steps, seconds = checkpoint["global_step"], checkpoint[_checkpoint_files.RESUME_KEY]["seconds"]
+    results = model._training_summary(checkpoint) if isinstance(model, BaseModule) else {}
+    results |= {"steps": steps, "runtime": seconds, "steps_per_second": steps / seconds}
+    if "samples" in results:
+        results["samples_per_second"] = results["samples"] / seconds
+    return report(trainer, "train", [results])
+
+
+def _has_data(
+    trainer: Trainer, model: LightningModule, data: LightningDataModule | None, split: str
+) -> bool:
+    step = "validation_step" if split == "val" else "test_step"
+    if not (is_overridden(step, model) and getattr(trainer, f"limit_{split}_batches")):
+        return False
+    if isinstance(data, BaseDataModule):
+        return data._has(split)
+    return any(is_overridden(f"{split}_dataloader", owner) for owner in (data, model))

@@ -1,0 +1,147 @@
+"""The LightningCLI behind `relit fit`, `validate`, `test` and `predict`."""
+
+from pathlib import Path
+from typing import Any
+
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from safetensors.torch import load_model
+
+import relit.datamodules
+import relit.lit_modules  # noqa: F401  With the line above, makes short class names work.
+from relit import _files, _workflow
+from relit._export import WEIGHTS_FILE
+from relit._log import log
+from relit._run_directory import RunDirectory
+from relit.callbacks import _checkpoint_files
+from relit.callbacks._metrics_logger import MetricsLogger
+from relit.lit_modules.base import BaseModule
+from relit.models.loading import rebuilding
+
+__all__: list[str] = []
+
+
+class _SaveConfig(Callback):
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Only now has Requeue accepted these settings as the same run's.
+        if trainer.is_global_zero and not trainer.fast_dev_run:
+            _files.write_text(RunDirectory(trainer.default_root_dir).config, self._text)
+
+
+class RelitCLI(LightningCLI):
+    def __init__(self, args: list[str] | None = None) -> None:
+        super().__init__(
+            args=args,
+            save_config_callback=None,
+            seed_everything_default=0,
+            trainer_defaults={"default_root_dir": "runs/default"},
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+            parser_kwargs={"prog": "relit", "exit_on_error": False},
+        )
+
+    @staticmethod
+    def subcommands() -> dict[str, set[str]]:
+        fixed = {"weights_only", "verbose", "return_predictions"}
+        return {name: skipped | fixed for name, skipped in LightningCLI.subcommands().items()}
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument(
+            "--load_best",
+            type=bool,
+            default=False,
+            help="After training, evaluate and export ModelCheckpoint's best, not the last.",
+        )
+
+    def _parse_ckpt_path(self) -> None:
+        """Lightning's version lets a checkpoint's settings overrule the command line unasked."""
+
+    def instantiate_classes(self) -> None:
+        options = self.config[self.subcommand]
+        self._run = RunDirectory(options.trainer.default_root_dir or ".")
+        self._weights = self._find_weights(options.ckpt_path)
+        blueprint = None
+        if self._weights is not None and self._weights.is_file():
+            blueprint = _checkpoint_files.read(self._weights).get("relit_blueprint")
+        with rebuilding(self._weights if self._weights == self._run.model else blueprint):
+            super().instantiate_classes()
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        options = self.config_init[self.subcommand].trainer
+        callbacks = _as_list(options.callbacks)
+        if self.subcommand == "fit":
+            config = self._parser("fit").dump(self.config["fit"], skip_none=False)
+            callbacks.append(_SaveConfig(config))
+        if options.enable_checkpointing is None:  # Lightning's default would save everything twice.
+            kwargs["enable_checkpointing"] = any(isinstance(c, Checkpoint) for c in callbacks)
+        if options.logger is not False:
+            given = [] if options.logger is True else _as_list(options.logger)
+            kwargs["logger"] = [MetricsLogger(self._run.root), *given]
+        trainer = super().instantiate_trainer(callbacks=callbacks, **kwargs)
+        _workflow.with_requeue(trainer)
+        return trainer
+
+    def fit(
+        self, model: LightningModule, datamodule: Any = None, ckpt_path: str | None = None
+    ) -> None:
+        start = None if ckpt_path == "last" else ckpt_path
+        load_best = self.config["fit"].load_best
+        _workflow.fit(self.trainer, model, datamodule, load_best=load_best, ckpt_path=start)
+
+    def validate(self, model: LightningModule, datamodule: Any = None, **_: Any) -> None:
+        self._load_weights(model)
+        self._report("eval", self.trainer.validate(model, datamodule=datamodule, verbose=False))
+
+    def test(self, model: LightningModule, datamodule: Any = None, **_: Any) -> None:
+        self._load_weights(model)
+        self._report("test", self.trainer.test(model, datamodule=datamodule, verbose=False))
+
+    def predict(self, model: LightningModule, datamodule: Any = None, **_: Any) -> None:
+        self._load_weights(model)
+        self.trainer.predict(model, datamodule=datamodule, return_predictions=False)
+        if isinstance(model, BaseModule):
+            log.info(f"the predictions are in {self._run.root / 'predict'}")
+
+    def _find_weights(self, given: str | None) -> Path | None:
+        """A checkpoint, the run's export, or None for the module's own `pretrained`."""
+        saved = _checkpoint_files.resume_checkpoints(self._run.checkpoints)
+        newest = next(filter(_checkpoint_files.looks_whole, saved), None)
+        if self.subcommand == "fit":
+            return newest or (None if given in (None, "last") else Path(given))
+        if given == "best":
+            return _workflow.best_checkpoint(self._run)
+        if given is None and self._run.finished and self._run.model.is_dir():
+            return self._run.model
+        if given is None or (given == "last" and newest):
+            return newest
+        _checkpoint_files.read(given)
+        return Path(given)
+
+    def _load_weights(self, model: LightningModule) -> None:
+        weights = self._weights
+        if weights is None:
+            source = model.hparams.get("pretrained")
+            named = source if isinstance(source, str) else "a freshly initialised model"
+            log.info(f"using the weights of {named}, as {self._run.root} has no trained ones")
+            return
+        log.info(f"using the weights of {weights}")
+        if weights.is_file():
+            checkpoint = _checkpoint_files.read(weights)
+            model.on_load_checkpoint(checkpoint)
+            model.load_state_dict(checkpoint["state_dict"], strict=model.strict_loading)
+        elif not isinstance(model, BaseModule):  # A relit module was built from the export.
+            load_model(model, weights / WEIGHTS_FILE)
+
+    def _report(self, prefix: str, outputs: list[Any]) -> None:
+        results = _workflow.report(self.trainer, prefix, outputs)
+        if self.trainer.is_global_zero and self._run.finished and not self.trainer.fast_dev_run:
+            merged = _files.read_json(self._run.all_results) | results
+            _files.write_json(self._run.all_results, merged)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list) else [value]

@@ -186,6 +186,13 @@ def test_nothing_to_score_gives_zeros_that_reach_every_parameter(missing):
     assert all(p.grad is not None and not p.grad.any() for p in model.parameters())
 
 
+def test_activation_checkpointing_keeps_the_gradients():
+    model, data = tiny(), examples((41, 9, 5, 3, 20))
+    expected, _ = plain_mae(model, *data)
+    model.activation_checkpointing_enable()
+    assert_same_losses_and_gradients(model, model(PatchBatch.collate(*data)), expected)
+
+
 def test_a_short_example_costs_the_same_beside_a_long_one():
     model, data = tiny(), examples()
 
@@ -199,9 +206,16 @@ def test_a_short_example_costs_the_same_beside_a_long_one():
     assert short < long / 5
 
 
-def test_training_reads_nothing_back_from_the_device():
-    model = tiny().to("meta")  # A meta tensor has no values, so any read raises.
-    losses = model(move_data_to_device(PatchBatch.collate(*examples()), torch.device("meta")))
+@pytest.fixture
+def meta(monkeypatch):
+    """A device whose tensors have no values, so that any read raises. Autocast does not know it."""
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda *device: False)
+    return torch.device("meta")
+
+
+def test_training_reads_nothing_back_from_the_device(meta):
+    model = tiny().to(meta)
+    losses = model(move_data_to_device(PatchBatch.collate(*examples()), meta))
     sum(total for total, _ in losses.values()).backward()
     assert all(p.grad.is_meta for p in model.parameters())
 

@@ -12,6 +12,7 @@ from tests.test_pixel_networks import (
     assert_same_losses_and_gradients,
     attention_path,  # noqa: F401
     examples,
+    meta,  # noqa: F401
     pad,
     rebuilt,
     shaken,
@@ -115,6 +116,7 @@ def test_text_alone_leaves_a_zero_pixel_loss_that_reaches_every_parameter():
     assert all(p.grad is not None and p.grad.isfinite().all() for p in model.parameters())
 
 
+@pytest.mark.usefixtures("meta")
 def test_training_reads_nothing_back_from_the_device():
     model, (patches, _, tokens) = tiny().to("meta"), examples()
     losses = model(PatchBatch.collate(patches, tokens=tokens).to("meta"))

@@ -7,7 +7,6 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers import initialization as init
 
@@ -17,6 +16,8 @@ from relit.models.pixel.attention import RAGGED, Ragged, WithOnlookers
 from relit.models.pixel.batch import Loss, PatchBatch, check_tokens, take, upload
 from relit.models.pixel.config import ADDED_TOKENS, PixelLMConfig
 from relit.models.pixel.pixels import check_patches, squared_error, to_inputs, to_pixels
+from relit.models.token_losses import ScoredTokens
+from relit.models.vocabulary_head import VocabularyHead
 from relit.patches import to_uint8
 
 # Their logits are a plain projection of the last state, and their layers mix positions only in
@@ -46,6 +47,7 @@ class PixelLM(PreTrainedModel):
     """
 
     config: PixelLMConfig
+    base_model_prefix = "language_model"
     main_input_name = "batch"
     supports_gradient_checkpointing = True
     _supports_sdpa = True
@@ -101,20 +103,23 @@ class PixelLM(PreTrainedModel):
 
     def counts(self, batch: PatchBatch) -> dict[str, int]:
         """The `size` of each loss that `forward` will give. It uses only the batch's host side."""
-        newlines = np.count_nonzero(batch.lengths) * self.config.grid[0]
-        scored = np.maximum([len(text) for text in batch.tokens] - batch.unscored, 0)
-        return {"pixel_loss": int(batch.lengths.sum()), "text_loss": int(newlines + scored.sum())}
+        tokens = self._scored_tokens(batch)
+        return {"pixel_loss": int(batch.lengths.sum()), "text_loss": int(tokens.sum())}
 
     def forward(self, batch: PatchBatch) -> dict[str, Loss]:
         """Give `pixel_loss`, summed over attended patches, and `text_loss`, over scored tokens."""
         plan = self._plan(batch)
         hidden = self._decode(batch, plan)
         predictions = self.pixel_head(take(hidden, plan.patch_rows - 1))
-        logits = self.language_model.get_output_embeddings()(take(hidden, plan.text_predictors))
-        targets = upload(plan.text_targets, hidden)
+        scored = ScoredTokens(
+            take(hidden, plan.text_predictors),
+            upload(plan.text_targets, hidden),
+            self._scored_tokens(batch).tolist(),
+            VocabularyHead(self.language_model),
+        )
         totals = {
             "pixel_loss": squared_error(self.config, predictions, batch.patches),
-            "text_loss": F.cross_entropy(logits.float(), targets, reduction="sum"),
+            "text_loss": scored.loss(),
         }
         return {name: Loss(totals[name], count) for name, count in self.counts(batch).items()}
 
@@ -124,6 +129,10 @@ class PixelLM(PreTrainedModel):
         plan = self._plan(batch)
         predictions = self.pixel_head(take(self._decode(batch, plan), plan.patch_rows - 1))
         return to_uint8(to_pixels(self.config, predictions, batch.patches))
+
+    def _scored_tokens(self, batch: PatchBatch) -> np.ndarray:
+        newlines = (batch.lengths > 0) * self.config.grid[0]
+        return newlines + np.maximum([len(text) for text in batch.tokens] - batch.unscored, 0)
 
     def _decode(self, batch: PatchBatch, plan: Plan) -> Tensor:
         # Set here because loading, and the outer config, reset it to transformers' default.
@@ -149,7 +158,8 @@ class PixelLM(PreTrainedModel):
     def _plan(self, batch: PatchBatch) -> Plan:
         config, text = self.config, self.config.text_config
         opening, closing, slot = range(text.vocab_size - ADDED_TOKENS, text.vocab_size)
-        room = min(text.max_position_embeddings, getattr(text, "sliding_window", None) or np.inf)
+        room = text.max_position_embeddings
+        room = min(room, getattr(text, "sliding_window", None) or room)
         check_patches(config, batch)
         check_tokens(batch, opening, room - (config.image_positions if batch.lengths.any() else 1))
         rows, columns = config.grid

@@ -15,8 +15,9 @@ from relit import RelitError
 from relit.models.pixel.batch import Loss, PatchBatch, take, upload
 from relit.models.pixel.config import PixelMAEConfig
 from relit.models.pixel.pixels import dice, squared_error, to_pixels
-from relit.models.pixel.text_decoder import QueryProjection, TextDecoder
+from relit.models.pixel.text_decoder import QueryProjection, TextDecoder, TiedHead
 from relit.models.pixel.vision import Encoder, ImageDecoder, Stack, position_table
+from relit.models.token_losses import ScoredTokens
 from relit.patches import to_uint8
 
 
@@ -25,6 +26,7 @@ class EncoderNetwork(PreTrainedModel):
 
     config: PixelMAEConfig
     encoder: Encoder
+    base_model_prefix = "encoder"
     main_input_name = "batch"
     supports_gradient_checkpointing = True
 
@@ -99,8 +101,8 @@ class PixelMAE(EncoderNetwork):
         if self.text_decoder is not None:
             hidden = self.text_decoder(states, lengths, batch)
             targets = upload(np.concatenate(batch.tokens), hidden)
-            logits = F.linear(hidden, self.text_decoder.tokens.weight)
-            totals["text_loss"] = F.cross_entropy(logits.float(), targets, reduction="sum")
+            sizes, head = [len(text) for text in batch.tokens], TiedHead(self.text_decoder)
+            totals["text_loss"] = ScoredTokens(hidden, targets, sizes, head).loss()
         return {name: Loss(totals[name], count) for name, count in self.counts(batch).items()}
 
     @torch.no_grad()
@@ -139,7 +141,7 @@ class PixelClassifier(EncoderNetwork):
             nn.Linear(config.hidden_size, config.hidden_size),
             nn.Tanh(),
             nn.Dropout(config.hidden_dropout_prob),
-            nn.Linear(config.hidden_size, config.num_labels),
+            nn.Linear(config.hidden_size, len(config.id2label or ())),
         )
         self.post_init()
 

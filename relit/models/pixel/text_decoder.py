@@ -12,6 +12,7 @@ from relit.models.packing import Layout
 from relit.models.pixel.attention import Ragged
 from relit.models.pixel.batch import PatchBatch, check_tokens, positions_within, take, upload
 from relit.models.pixel.config import PixelMAEConfig
+from relit.models.vocabulary_head import VocabularyHead
 
 
 class QueryProjection(nn.Linear):
@@ -104,9 +105,21 @@ class TextLayer(GradientCheckpointingLayer):
         return self.down(F.gelu(self.gate(normed)) * self.up(normed))
 
 
-class TextDecoder(nn.Module):
-    """`tokens.weight` is also the output projection."""
+class TiedHead(VocabularyHead):
+    """The output layer of a `TextDecoder`: its token embeddings."""
 
+    @property
+    def size(self) -> int:
+        return self.model.tokens.num_embeddings
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return F.linear(hidden, *self.as_linear()).float()
+
+    def as_linear(self) -> tuple[Tensor, None]:
+        return self.model.tokens.weight, None
+
+
+class TextDecoder(nn.Module):
     def __init__(self, config: PixelMAEConfig) -> None:
         super().__init__()
         self.config = config
@@ -163,7 +176,7 @@ class TextDecoder(nn.Module):
             hidden = self.embedding_norm(self.tokens(ids) + self.positions.weight[position])
             for layer, cache in zip(layers, caches, strict=True):
                 hidden = layer.step(hidden, position, cache, image_mask)
-            ids = F.linear(self.norm(hidden), self.tokens.weight).argmax(dim=-1)
+            ids = TiedHead(self)(self.norm(hidden)).argmax(dim=-1)
             for output, token in zip(running, ids.tolist(), strict=True):
                 output.append(token)
             going = np.flatnonzero([output[-1] != self.config.eos_token_id for output in running])

@@ -50,14 +50,17 @@ def from_vit_mae(name_or_path: str | Path, **settings: Any) -> PixelMAE:
             `image_width=8176` and `text_decoder=True`; parts that ViT-MAE lacks start at random.
     """
     with explained("ViT-MAE", name_or_path):
-        source, report = ViTMAEForPreTraining.from_pretrained(
+        loaded: Any = ViTMAEForPreTraining.from_pretrained(
             name_or_path, dtype=torch.float32, output_loading_info=True
         )
         processor, _ = ImageProcessingMixin.get_image_processor_dict(name_or_path)
+    source, report = loaded
     normalizes = processor.get("do_normalize", True)
     size = source.config.image_size
     height, width = (size, size) if isinstance(size, int) else size
-    inherited = {name: getattr(source.config, name) for name in _SHARED_SETTINGS} | {
+    inherited: dict[str, Any] = {
+        name: getattr(source.config, name) for name in _SHARED_SETTINGS
+    } | {
         "image_height": height,
         "image_width": width,
         # 0.5 is what ViT's processor assumes.
@@ -66,7 +69,8 @@ def from_vit_mae(name_or_path: str | Path, **settings: Any) -> PixelMAE:
         "normalize_targets": True,
         "text_decoder": False,
     }
-    config = PixelMAEConfig(**inherited | settings)
+    inherited.update(settings)
+    config = PixelMAEConfig(**inherited)
     model = PixelMAE(config)
 
     theirs = source.state_dict()

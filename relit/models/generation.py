@@ -1,0 +1,232 @@
+"""transformers' `generate`, made to give each prompt what it would get alone.
+
+    settings = checked_settings({"num_beams": 4})                   # once
+    for ids, hit_limit in generate(model, prompts, settings): ...   # each batch
+
+`settings` beat the model's generation config, which beats `defaults`.
+"""
+
+import difflib
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from transformers import GenerationConfig
+
+from relit._errors import RelitError
+from relit._seeds import derive
+from relit.models.loading import max_positions
+
+DEFAULT_MAX_NEW_TOKENS = 256
+# transformers' own default, which it has written into many published configs.
+_INHERITED_MAX_LENGTH = 20
+# Arguments of `generate` that a GenerationConfig does not hold.
+_CALL_ONLY = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
+_FIXED = {"num_return_sequences": 1, "return_dict_in_generate": False}
+# With these, transformers would take padding for text. By the value that turns each off:
+_READ_THE_SOURCE = {"encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1.0}
+_READ_THE_PROMPT = _READ_THE_SOURCE | {"no_repeat_ngram_size": 0}
+# These work on one prompt at a time.
+_UNBATCHED = ("guidance_scale", "prompt_lookup_num_tokens", "assistant_early_exit")
+
+
+class Generated(NamedTuple):
+    """What came of one prompt.
+
+    Attributes:
+        ids: The new tokens only: no prompt, decoder start, end token or padding.
+        hit_limit: It was stopped by a length setting or by the model's last position.
+    """
+
+    ids: list[int]
+    hit_limit: bool
+
+
+def checked_settings(settings: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Refuse now what `generate` would refuse, or ignore, after hours of training."""
+    settings = dict(settings or {})
+    known = [name for name in vars(GenerationConfig()) if not name.startswith("_")]
+    for name, value in settings.items():
+        if name not in (*known, *_CALL_ONLY):
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f"did you mean {close[0]}?" if close else "see transformers' GenerationConfig"
+            raise RelitError(f"generation: there is no setting {name!r}; {hint}")
+        if name in _FIXED and value not in (None, _FIXED[name]):
+            raise RelitError(f"generation: each input gets one output, so {name} cannot be {value}")
+        counts = name in ("max_new_tokens", "max_length", "num_beams")
+        if counts and value is not None and not (isinstance(value, int) and value >= 1):
+            raise RelitError(f"generation: {name} must be a whole number from 1, not {value!r}")
+    return settings
+
+
+def generate(
+    model: Any,
+    prompts: Sequence[Sequence[int]],
+    settings: Mapping[str, Any] | None = None,
+    *,
+    seeds: Sequence[int] | None = None,
+    tokenizer: Any = None,
+    defaults: Mapping[str, Any] | None = None,
+) -> list[Generated]:
+    """Continue one batch of prompts, or for an encoder-decoder answer one batch of sources.
+
+    Dropout is off meanwhile, and no global random generator is read or moved.
+
+    Args:
+        model: Has transformers' `generate`.
+        prompts: Token ids, unpadded, at least one each.
+        settings: Any of `generate`'s. None as a value turns off one of the model's.
+        seeds: One for each prompt, which alone decides its sampling; 0, 1, ... by default.
+        tokenizer: Needed for `stop_strings`, and gives the end token if the model names none.
+        defaults: Used where neither `settings` nor the model has a value.
+    """
+    if not all(len(prompt) for prompt in prompts):
+        raise RelitError("cannot generate from a prompt with no tokens")
+    seeds = range(len(prompts)) if seeds is None else seeds
+    merged = _merged(model, checked_settings(settings), defaults or {}, tokenizer)
+    alone = any(merged.get(name) for name in _UNBATCHED)
+    may_pad = _may_pad(model, merged)
+    groups: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    for row, prompt in enumerate(prompts):
+        apart = row if alone else 0 if may_pad else len(prompt)
+        groups[*_new_tokens(model, merged, len(prompt)), apart].append(row)
+
+    results = [Generated([], True) for _ in prompts]  # Stays where a prompt leaves no room.
+    with torch.no_grad(), _evaluating(model):
+        for (least, most, _), rows in groups.items():
+            if most < 1:
+                continue
+            lengths = {"max_new_tokens": most, "min_new_tokens": least or None}
+            call = merged | lengths | {"max_length": None, "min_length": None}
+            sampling = _SeededRows([seeds[row] for row in rows], model.device)
+            with sampling if call.get("do_sample") else nullcontext():
+                new = _run(model, [prompts[row] for row in rows], call, tokenizer)
+            for row, ids in zip(rows, new, strict=True):
+                results[row] = _trimmed(ids, call)
+    return results
+
+
+def _merged(
+    model: Any, settings: dict[str, Any], defaults: Mapping[str, Any], tokenizer: Any
+) -> dict[str, Any]:
+    known = vars(GenerationConfig())
+    own = {
+        name: value
+        for name, value in vars(model.generation_config).items()
+        if name in known and value is not None and not name.startswith(("_", "transformers_"))
+    }
+    if own.get("max_length") == _INHERITED_MAX_LENGTH:
+        del own["max_length"]
+    merged: dict[str, Any] = {"eos_token_id": getattr(tokenizer, "eos_token_id", None)}
+    for layer in (defaults, own, settings):
+        # Either way to state a length replaces both ways in the layers below.
+        for pair in (("max_length", "max_new_tokens"), ("min_length", "min_new_tokens")):
+            if any(name in layer for name in pair):
+                merged |= dict.fromkeys(pair)
+        merged |= layer
+    if merged.get("pad_token_id") is None or merged["pad_token_id"] < 0:
+        merged["pad_token_id"] = (_as_list(merged["eos_token_id"]) or [0])[0]
+    return merged | _FIXED
+
+
+def _new_tokens(model: Any, settings: Mapping[str, Any], prompt_length: int) -> tuple[int, int]:
+    """The least and the most for one prompt. `generate` would count from the batch's longest."""
+    used = 1 if model.config.is_encoder_decoder else prompt_length
+    most = settings.get("max_new_tokens")
+    if most is None:
+        total = settings.get("max_length")
+        most = DEFAULT_MAX_NEW_TOKENS if total is None else total - used
+    if (positions := max_positions(model)) is not None:
+        most = min(most, positions - used)
+    least = settings.get("min_new_tokens")
+    if least is None:
+        least = (settings.get("min_length") or 0) - used
+    return max(0, min(least, most)), most
+
+
+def _may_pad(model: Any, settings: Mapping[str, Any]) -> bool:
+    seq2seq = model.config.is_encoder_decoder
+    readers = _READ_THE_SOURCE if seq2seq else _READ_THE_PROMPT
+    if any(settings.get(name) not in (None, off) for name, off in readers.items()):
+        return False
+    # Left padding would move the positions of a model that cannot be told them.
+    return seq2seq or "position_ids" in inspect.signature(model.forward).parameters
+
+
+def _run(
+    model: Any, prompts: list[Sequence[int]], settings: dict[str, Any], tokenizer: Any
+) -> list[list[int]]:
+    seq2seq = model.config.is_encoder_decoder
+    width = max(map(len, prompts))
+    ids = torch.full((len(prompts), width), settings["pad_token_id"], dtype=torch.long)
+    mask = torch.zeros_like(ids)
+    for row, prompt in enumerate(prompts):
+        real = slice(len(prompt)) if seq2seq else slice(width - len(prompt), width)
+        ids[row, real], mask[row, real] = torch.as_tensor(prompt), 1
+    if settings.get("stop_strings") or settings.get("token_healing"):
+        settings = settings | {"tokenizer": tokenizer}
+    try:
+        sequences = model.generate(
+            input_ids=ids.to(model.device), attention_mask=mask.to(model.device), **settings
+        )
+    except (TypeError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise RelitError(f"generation failed; check its settings: {cause}") from error
+    return sequences[:, 1 if seq2seq else width :].tolist()
+
+
+def _trimmed(ids: list[int], settings: Mapping[str, Any]) -> Generated:
+    ends, most = _as_list(settings["eos_token_id"]), settings["max_new_tokens"]
+    end = next((at for at, token in enumerate(ids) if token in ends), None)
+    kept = ids[:end]
+    if settings.get("stop_strings") or settings.get("stopping_criteria"):
+        while kept and kept[-1] == settings["pad_token_id"]:
+            kept.pop()
+    # BART and its kin are made to write the end token in the last place.
+    forced = end is not None and settings.get("forced_eos_token_id") is not None
+    return Generated(kept, len(kept) + forced >= most)
+
+
+def _as_list(ids: int | Sequence[int] | None) -> list[int]:
+    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+class _SeededRows(TorchFunctionMode):
+    """Gives each row of `torch.multinomial` its own generator.
+
+    `generate` takes no generator, and runs a user's logits processors before top-k and top-p, so
+    the draw itself is the one place that serves every kind of sampling, beams included.
+    """
+
+    def __init__(self, seeds: Sequence[int], device: torch.device) -> None:
+        super().__init__()
+        self._generators = [torch.Generator(device).manual_seed(derive(int(s))) for s in seeds]
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return (self._draw if func is torch.multinomial else func)(*args, **kwargs or {})
+
+    def _draw(self, probabilities: Tensor, num_samples: int) -> Tensor:
+        # An exponential race, which a rounding difference between batches almost never changes.
+        times = torch.empty(probabilities.shape, dtype=torch.float32, device=probabilities.device)
+        rows = times.view(len(self._generators), -1)
+        for row, generator in zip(rows, self._generators, strict=True):
+            row.exponential_(generator=generator)
+        return (probabilities / times.clamp_(min=1e-30)).topk(num_samples).indices

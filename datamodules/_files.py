@@ -25,6 +25,12 @@ _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd"}
 _URL = re.compile(r"[a-z][a-z0-9+]*://", re.IGNORECASE)
 
 
+class Copied(str):
+    """A URL that is read from its downloaded copy, so that errors still name the original."""
+
+    copy: Path
+
+
 def find_files(
     source: str | Path | Sequence[str | Path], suffixes: Collection[str] | None = None
 ) -> list[str]:
@@ -53,7 +59,7 @@ def list_files(
     location = str(location)
     if not is_url(location):
         location = os.path.expanduser(location)  # noqa: PTH111
-    with _reporting(location):
+    with reporting(location):
         files = _list_remote(location) if is_url(location) else _list_local(location)
     if files == [location]:
         return files, []
@@ -121,11 +127,11 @@ def read_raw_lines(path: str, newline: str = "\n") -> Iterator[str]:
 def open_file(path: str, seekable: bool = False) -> Iterator[IO[bytes]]:
     """Open a file's decompressed bytes. Any failure inside the block becomes a `RelitError`."""
     compression = _split_compression(path)[1]
-    with _reporting(path), ExitStack() as stack:
-        file = stack.enter_context(_open_stored(path))
+    with reporting(path), ExitStack() as stack:
+        file = stack.enter_context(open_stored(path))
         if compression:
             file = stack.enter_context(compr[compression](file, mode="rb"))
-        if seekable and (compression or _is_http(path)):
+        if seekable and (compression or (is_http(path) and not isinstance(path, Copied))):
             copy = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(file, copy)
             copy.seek(0)
@@ -133,21 +139,24 @@ def open_file(path: str, seekable: bool = False) -> Iterator[IO[bytes]]:
         yield file
 
 
-def file_signature(path: str) -> str:
-    """Return a string that changes whenever the file's content may have."""
-    with _reporting(path):
+def file_signature(path: str, trust_date: bool = False) -> str:
+    """Return a string that changes whenever the file's content may have.
+
+    An HTTP file with no ETag is downloaded for it, unless `trust_date` accepts its size and date.
+    """
+    with reporting(path):
         if not is_url(path):
             # ctime catches a copy that keeps the size and the modification time.
             stat = Path(path).stat()
             return f"{Path(path).absolute()} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
-        filesystem, inner = _filesystem(path)
-        if not _is_http(path):
+        filesystem, inner = filesystem_of(path)
+        if not is_http(path):
             return f"{path} {filesystem.ukey(inner)}"
         # Over HTTP fsspec's ukey hashes only the URL, and Last-Modified counts whole seconds.
         info = filesystem.info(inner)
-        if "ETag" in info:
-            return f"{path} {info['size']} {info['ETag']} {info.get('Last-Modified')}"
-        with _open_stored(path) as file:
+        if "ETag" in info or (trust_date and "Last-Modified" in info):
+            return f"{path} {info['size']} {info.get('ETag')} {info.get('Last-Modified')}"
+        with open_stored(path) as file:
             return f"{path} {hashlib.file_digest(file, 'sha256').hexdigest()}"
 
 
@@ -178,9 +187,9 @@ def _walk(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
 
 
 def _list_remote(url: str) -> list[str]:
-    if _is_http(url):  # has no listings, and "?" starts a query
+    if is_http(url):  # has no listings, and "?" starts a query
         return [url]
-    filesystem, path = _filesystem(url)
+    filesystem, path = filesystem_of(url)
     if filesystem.isfile(path):
         return [url]
     is_folder = filesystem.isdir(path)
@@ -192,9 +201,9 @@ def _list_remote(url: str) -> list[str]:
     return [filesystem.unstrip_protocol(file) for file in files if "/." not in file[len(root) :]]
 
 
-def _filesystem(url: str) -> tuple[Any, str]:
+def filesystem_of(url: str) -> tuple[Any, str]:
     options = {}
-    if _is_http(url):
+    if is_http(url):
         from aiohttp import ClientTimeout
 
         # A download lasts as long as its reader needs, so only silence may time out.
@@ -206,23 +215,26 @@ def _filesystem(url: str) -> tuple[Any, str]:
     return filesystem, path
 
 
-def _open_stored(path: str) -> Any:
+def open_stored(path: str) -> Any:
+    """Open a file's bytes as they are stored."""
+    if isinstance(path, Copied):
+        return path.copy.open("rb")
     if not is_url(path):
         return Path(path).expanduser().open("rb")
-    filesystem, inner = _filesystem(path)
-    if not _is_http(path):
+    filesystem, inner = filesystem_of(path)
+    if not is_http(path):
         return filesystem.open(inner, "rb")
     # One streamed request, since not every server takes ranges. The buffer fills short reads.
     return io.BufferedReader(filesystem.open(inner, "rb", block_size=0), 2**20)
 
 
-def _is_http(path: str) -> bool:
+def is_http(path: str) -> bool:
     return path.startswith(("http://", "https://"))
 
 
 def _split_compression(path: str) -> tuple[str, str | None]:
     """Return ("a.json", "gzip") for "A.JSON.gz"."""
-    name = (urlsplit(path).path if _is_http(path) else path).lower()
+    name = (urlsplit(path).path if is_http(path) else path).lower()
     suffix = PurePosixPath(name).suffix
     if suffix in _COMPRESSIONS:
         return name.removesuffix(suffix), _COMPRESSIONS[suffix]
@@ -230,7 +242,8 @@ def _split_compression(path: str) -> tuple[str, str | None]:
 
 
 @contextmanager
-def _reporting(path: str) -> Iterator[None]:
+def reporting(path: str) -> Iterator[None]:
+    """Turn any failure inside the block into a `RelitError` about `path`."""
     try:
         yield
     except RelitError:

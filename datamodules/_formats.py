@@ -19,17 +19,21 @@ _JSON_TYPES: dict[type, str] = {list: "a list", str: "a string"}
 
 def read_file(path: str, wanted: Collection[str]) -> Records:
     """Yield a file's records under the file's own names. `wanted` are the names to expect."""
+    record = None
+    for record in reader_of(path)(path, wanted):
+        yield record
+    if record is None:
+        logger.warning("%s: holds no records", path)
+
+
+def reader_of(path: str) -> Callable[[str, Collection[str]], Records]:
     suffix = format_suffix(path)
     if suffix not in _READERS:
         raise RelitError(
             f"{path}: unknown format; the name must end in one of {', '.join(SUFFIXES)}, "
             "with .gz, .bz2, .xz or .zst after it if compressed"
         )
-    record = None
-    for record in _READERS[suffix](path, wanted):
-        yield record
-    if record is None:
-        logger.warning("%s: holds no records", path)
+    return _READERS[suffix]
 
 
 def _read_text(path: str, wanted: Collection[str]) -> Records:
@@ -41,14 +45,22 @@ def _read_parquet(path: str, wanted: Collection[str]) -> Records:
     from pyarrow.parquet import ParquetFile
 
     with open_file(path, seekable=True) as file:
-        batches = ParquetFile(file).iter_batches(batch_size=1024)
+        batches = ParquetFile(file, page_checksum_verification=True).iter_batches(batch_size=1024)
         rows = chain.from_iterable(batch.to_pylist() for batch in batches)
         for number, row in enumerate(rows, 1):
             yield f"{path}, row {number}", row
 
 
 def _read_json(path: str, wanted: Collection[str]) -> Records:
-    """Read one JSON document or JSON Lines, since either is often saved under the other's name."""
+    is_lines, lines = json_layout(path)
+    if is_lines:
+        yield from _parse_lines(path, lines)
+    else:
+        yield from _document_records(path, parse_json("\n".join(lines), path, 1), wanted)
+
+
+def json_layout(path: str) -> tuple[bool, Iterator[str]]:
+    """Whether the file is JSON Lines, and its lines. It and JSON often bear each other's name."""
     lines = read_lines(path)
     head, filled = [], []
     for line in lines:
@@ -58,22 +70,18 @@ def _read_json(path: str, wanted: Collection[str]) -> Records:
         if len(filled) == 2:
             break
     if not filled:
-        return
+        return True, iter(head)
     named_lines = format_suffix(path) != ".json" and filled[0].startswith('{"')
-    if named_lines or (len(filled) == 2 and _is_json(filled[0])):
-        yield from _parse_lines(path, chain(head, lines))
-    else:
-        document = _parse("\n".join(chain(head, lines)), path, 1)
-        yield from _document_records(path, document, wanted)
+    return named_lines or (len(filled) == 2 and _is_json(filled[0])), chain(head, lines)
 
 
 def _parse_lines(path: str, lines: Iterator[str]) -> Records:
     for number, line in enumerate(lines, 1):
         if line.strip():
-            yield f"{path}, line {number}", _parse(line, path, number)
+            yield f"{path}, line {number}", parse_json(line, path, number)
 
 
-def _parse(text: str, path: str, first_line: int) -> Any:
+def parse_json(text: str, path: str, first_line: int) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:

@@ -4,14 +4,13 @@ import hashlib
 import pickle
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Protocol, TypeGuard
 
 from relit._errors import RelitError
 from relit.datamodules._files import (
-    file_signature,
     find_files,
     format_suffix,
     is_url,
@@ -22,6 +21,7 @@ from relit.datamodules._files import (
 )
 from relit.datamodules._formats import SUFFIXES, Records, read_file
 from relit.datamodules._hub import has_hub_prefix, load_named_dataset
+from relit.datamodules._mds import MDSFile, find_data, signatures
 from relit.datamodules._tables import fold
 
 __all__ = ["Source", "find_files", "read_lines", "read_records", "source_signature"]
@@ -61,35 +61,66 @@ def read_records(
         optional: Fields that may be absent although `columns` maps them, such as the labels of
             data to predict.
     """
-    columns = dict(columns or {})
-    for field in columns:
-        if field not in fields:
-            raise RelitError(
-                f"columns: {field!r} is not one of the fields {', '.join(fields)}; "
-                "write each entry as field: name in your data"
-            )
-    wanted = {field: columns.get(field, field) for field in fields}
-    required = frozenset(columns).difference(optional)
+    naming = Naming(fields, columns, optional)
+    for piece in find_pieces(source, naming.wanted, name):
+        records = (
+            read_file(piece, list(naming.wanted.values()))
+            if isinstance(piece, str)
+            else piece.records()
+        )
+        for origin, raw in records:
+            yield origin, naming.record(origin, raw)
 
-    # Records nearly always share their keys, so the matching is done once.
-    @lru_cache(maxsize=64)
-    def renaming(keys: tuple[Any, ...]) -> dict[Any, Any]:
-        return _match_columns(keys, wanted, required)
 
-    for origin, raw in _raw_records(source, wanted, name):
-        if isinstance(raw, str) and "text" in wanted:
+class Naming:
+    """Gives a source's records the task's field names. The arguments are `read_records`'s."""
+
+    def __init__(
+        self, fields: Collection[str], columns: Mapping[str, str] | None, optional: Collection[str]
+    ) -> None:
+        columns = dict(columns or {})
+        for field in columns:
+            if field not in fields:
+                raise RelitError(
+                    f"columns: {field!r} is not one of the fields {', '.join(fields)}; "
+                    "write each entry as field: name in your data"
+                )
+        self.wanted = {field: columns.get(field, field) for field in fields}
+        self._required = frozenset(columns).difference(optional)
+        # Records nearly always share their keys, so the matching is done once.
+        self._keys: tuple[Any, ...] | None = None
+        self._renaming: dict[Any, Any] = {}
+
+    def record(self, origin: str, raw: Any) -> dict[str, Any]:
+        if isinstance(raw, str) and "text" in self.wanted:
             record = {"text": raw}
         elif isinstance(raw, Mapping):
-            try:
-                record = {new: raw[old] for new, old in renaming(tuple(raw)).items()}
-            except RelitError as error:
-                raise RelitError(f"{origin}: {error}") from None
+            if (keys := tuple(raw)) != self._keys:
+                try:
+                    self._renaming = _match_columns(keys, self.wanted, self._required)
+                except RelitError as error:
+                    raise RelitError(f"{origin}: {error}") from None
+                self._keys = keys
+            record = {new: raw[old] for new, old in self._renaming.items()}
         else:
             raise RelitError(
-                f"{origin}: expected a record with the fields {', '.join(fields)}, not {raw!r:.60}"
+                f"{origin}: expected a record with the fields {', '.join(self.wanted)}, "
+                f"not {raw!r:.60}"
             )
-        _check_characters(origin, record, fields)
-        yield origin, record
+        _check_characters(origin, record, self.wanted)
+        return record
+
+
+@dataclass(frozen=True)
+class Items:
+    """Records that are in memory, or in a `datasets.Dataset`."""
+
+    name: str
+    items: Any
+
+    def records(self) -> Records:
+        for number, item in enumerate(self.items, 1):
+            yield f"{self.name}, item {number}", item
 
 
 def source_signature(
@@ -109,7 +140,7 @@ def source_signature(
     elif _is_instance(source, "datasets", "Dataset"):
         parts = [_fingerprint(source)]
     else:
-        parts = (record for _, record in _memory_records(source, name))
+        parts = _in_memory(source, name).items
     digest = hashlib.sha256()
     pickler = _ContentPickler(SimpleNamespace(write=digest.update), protocol=4)
     pickler.fast = True  # no memo, so equal values hash alike whether or not they are one object
@@ -135,7 +166,7 @@ def _location_signature(
 ) -> list[str]:
     if (dataset := load_named_dataset(location, name)) is not None:
         return [str(location), _fingerprint(dataset)]
-    return [file_signature(path) for path in list_files(location, suffixes)[0]]
+    return signatures(location, suffixes)
 
 
 def _fingerprint(dataset: Any) -> str:
@@ -165,30 +196,32 @@ def _is_location(text: str) -> bool:
     return looks_like_one or matches_local_path(text)
 
 
-def _raw_records(source: Source, wanted: Mapping[str, str], name: str) -> Records:
+def find_pieces(
+    source: Source, wanted: Mapping[str, str], name: str
+) -> Iterator[str | MDSFile | Items]:
+    """The files, MDS shards and data sets that make up a source, in order."""
     locations = _locations(source)
     if locations is None:
         if "text" not in wanted and _is_list_of(source, str):
             for item in source:  # these can only be paths, so name the one that is missing
                 if not _is_location(item):
                     list_files(item, None)
-        yield from _memory_records(source, name)
+        yield _in_memory(source, name)
         return
     suffixes = [suffix for suffix in SUFFIXES if suffix != ".txt" or "text" in wanted]
     for location in locations:
         if (dataset := load_named_dataset(location, name)) is not None:
-            yield from _memory_records(dataset, str(location))
+            yield _in_memory(dataset, str(location))
         else:
-            for path in find_files(location, suffixes):
-                yield from read_file(path, list(wanted.values()))
+            yield from find_data(location, suffixes)
 
 
-def _memory_records(source: Any, name: str) -> Records:
+def _in_memory(source: Any, name: str) -> Items:
     if _is_instance(source, "datasets", "Dataset"):
         # A torch or NumPy format only changes the types, but a transform changes the content.
         items = source if source.format["type"] == "custom" else source.with_format(None)
     elif _is_instance(source, "pandas", "DataFrame"):
-        items = _frame_rows(source, name)
+        items = list(_frame_rows(source, name))
     elif isinstance(source, Sequence):
         items = source
     else:
@@ -196,8 +229,7 @@ def _memory_records(source: Any, name: str) -> Records:
             f"{name}: cannot read a {type(source).__name__}; give a path, a URL, a hub name, "
             "a list, a DataFrame or one datasets.Dataset"
         )
-    for number, item in enumerate(items, 1):
-        yield f"{name}, item {number}", item
+    return Items(name, items)
 
 
 def _frame_rows(frame: Any, name: str) -> Iterator[dict[Any, Any]]:

@@ -17,6 +17,17 @@ PART_SIZE = 10_000
 BOOKKEEPING = [pa.field("origin", pa.string()), pa.field("group", pa.uint64())]
 
 
+class Skipped(RelitError):
+    """Raised by `_parse` for a record to leave out. Each is named, and all are counted."""
+
+    def __init__(self, counted_as: str, cause: str) -> None:
+        super().__init__(counted_as, cause)
+        self.counted_as, self.cause = counted_as, cause
+
+    def __str__(self) -> str:
+        return self.cause
+
+
 def required(record: Mapping[str, Any], name: str) -> Any:
     if record.get(name) is None:
         present = ", ".join(str(key) for key in record if record[key] is not None) or "none"
@@ -50,12 +61,15 @@ def checked(
     parse: Callable[[dict[str, Any]], dict[str, Any] | None],
     unique: str | None,
     group_by: str | None,
-) -> Iterator[dict[str, Any] | None]:
+) -> Iterator[dict[str, Any] | Skipped | None]:
     """Parse each record, naming its origin in any error. None stands for a blank record."""
     first_seen: dict[Any, str] = {}
     for origin, record in records:
         try:
             row = parse(record)
+        except Skipped as skipped:
+            yield Skipped(skipped.counted_as, f"{origin}: {skipped}")
+            continue
         except RelitError as error:
             raise RelitError(f"{origin}: {error}") from None
         if row is not None:
@@ -70,18 +84,25 @@ def checked(
         yield row
 
 
-def in_parts(rows: Iterator[dict[str, Any] | None], label: str) -> Iterator[Callable[[], Part]]:
-    any_kept = False
+def in_parts(
+    rows: Iterator[dict[str, Any] | Skipped | None], label: str
+) -> Iterator[Callable[[], Part]]:
+    any_kept, skipped = False, None
     while chunk := list(islice(rows, PART_SIZE)):
-        any_kept |= any(chunk)
+        any_kept |= any(isinstance(row, dict) for row in chunk)
+        skipped = skipped or next((row for row in chunk if isinstance(row, Skipped)), None)
         yield partial(_part, chunk)
     if not any_kept:
-        raise RelitError(f"{label} has no records")
+        why = f"; {skipped.counted_as}, such as {skipped}" if skipped else ""
+        raise RelitError(f"{label} has no records{why}")
 
 
-def _part(chunk: list[dict[str, Any] | None]) -> Part:
-    part = Part([row for row in chunk if row is not None])
-    part.notes["blank records were skipped"] = len(chunk) - len(part.rows)
+def _part(chunk: list[dict[str, Any] | Skipped | None]) -> Part:
+    part = Part([row for row in chunk if isinstance(row, dict)])
+    part.notes["blank records were skipped"] = chunk.count(None)
+    for row in chunk:
+        if isinstance(row, Skipped):
+            part.notes.update([row.counted_as, f"skipped {row}"])
     # Without the origin, so that data may move between restarts.
     part.fingerprint = digest([{**row, "origin": None} for row in part.rows])
     return part

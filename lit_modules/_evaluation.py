@@ -29,7 +29,7 @@ class Summary:
     """What a module makes of a whole split."""
 
     metrics: dict[str, float]
-    # By file name: a JSON value, or for a `.jsonl` name a list of them.
+    # By file name: bytes, a JSON value, or for a `.jsonl` name a list of JSON values.
     files: dict[str, Any] = field(default_factory=dict)
 
 

@@ -166,5 +166,6 @@ class BaseModule(PretrainedModule):
         trainer = self.trainer
         if trainer.is_global_zero and not (trainer.sanity_checking or trainer.fast_dev_run):
             for name, content in summary.files.items():
-                _files.write_json(Path(trainer.default_root_dir, split, name), content)
+                write = _files.write_bytes if isinstance(content, bytes) else _files.write_json
+                write(Path(trainer.default_root_dir, split, name), content)
         return {f"{split}_{name}": value for name, value in metrics.items()}

@@ -1,6 +1,6 @@
 """The batches that DataModules hand to modules. At run time they are plain dicts."""
 
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 from torch import Tensor
@@ -30,3 +30,40 @@ class QABatch(Batch):
     references: NotRequired[list[list[str]]]
     offsets: NotRequired[list[np.ndarray]]  # [tokens, 2] characters; -1 outside the context
     null_index: NotRequired[list[int]]
+
+
+class CausalLMBatch(Batch):
+    input_ids: Tensor  # [windows, length], padded on the right
+    attention_mask: NotRequired[Tensor]  # [windows, length]
+    labels: NotRequired[Tensor]  # [windows, length]; from a foreign loader only
+    lengths: NotRequired[list[int]]
+    extended: NotRequired[list[int]]  # Tokens from this index on are targets, but never the first.
+    # Outside training:
+    kinds: NotRequired[Tensor]  # [targets]; from 1 they count through `kind_names`
+    kind_names: NotRequired[tuple[str, ...]]
+    prompt_lengths: NotRequired[list[int]]  # 0 for a window that is not continued
+    names: NotRequired[list[str | None]]
+
+
+class Seq2SeqBatch(Batch):
+    # Padded on the right. For a decoder-only model, a row is the prompt and then the target.
+    input_ids: NotRequired[Tensor]  # [pairs, length]; absent in prediction
+    attention_mask: NotRequired[Tensor]  # [pairs, length]
+    labels: NotRequired[Tensor]  # [pairs, length], unshifted; -100 for padding and prompts
+    lengths: NotRequired[list[int]]
+    target_lengths: NotRequired[list[int]]
+    # Outside training, per pair:
+    prompts: NotRequired[list[np.ndarray]]  # [tokens]
+    source: NotRequired[list[str]]
+    references: NotRequired[list[list[str]]]
+    source_truncated: NotRequired[list[bool]]
+    target_truncated: NotRequired[list[bool]]
+    seed: NotRequired[list[int]]
+
+
+class PixelBatch(Batch):
+    inputs: Any  # A `PatchBatch`: patches, masks and text targets, with no padding.
+    labels: NotRequired[Tensor]  # [examples] class indices or scores, for a classifier
+    true_labels: NotRequired[list[str]]  # As in the data. Only metrics read them.
+    # What drawing the batch lost, for the DataModule to add up outside the workers.
+    shortfalls: NotRequired[dict[str, dict[str, int]]]

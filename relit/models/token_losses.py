@@ -78,6 +78,11 @@ class ScoredTokens:
         parts = [self._score_chunk(*chunk, label_smoothing) for chunk in self._chunks()]
         return TokenScores(*(torch.cat(values) for values in zip(*parts, strict=True)))
 
+    @torch.no_grad()
+    def choices(self) -> Tensor:
+        """The model's first choice for each token: [tokens]."""
+        return torch.cat([self._logits(hidden).argmax(dim=1) for hidden, _ in self._chunks()])
+
     def _score_chunk(self, hidden: Tensor, targets: Tensor, smoothing: float) -> TokenScores:
         logits = self._logits(hidden)
         own = logits.gather(1, targets[:, None])

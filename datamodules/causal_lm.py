@@ -1,0 +1,238 @@
+"""Next-token prediction: text, token ids, syntax trees or music, as overlapping windows."""
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from relit._batches import CausalLMBatch
+from relit._errors import RelitError
+from relit._midi import MidiCodec, midi_settings
+from relit._vocabulary import origin_of
+from relit.datamodules import _sequences
+from relit.datamodules._padding import padded
+from relit.datamodules._preparation import Preparation
+from relit.datamodules._sequence_files import SUFFIXES, read_files
+from relit.datamodules._sources import source_signature
+from relit.datamodules._syntax_trees import KINDS
+from relit.datamodules._token_windows import TokenDtype, check_ids, windows
+from relit.datamodules.base import BaseDataModule
+
+_DEFAULT_LENGTH = 1024
+_TREE_FORMATS = ("py150", "python")
+_WINDOW = {"input_ids": pa.list_(pa.int32()), "extended": pa.int32()}
+_FOR_SCORING = {"kinds": pa.binary(), "prompt_length": pa.int32(), "name": pa.string()}
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class CausalLMDataModule(BaseDataModule):
+    """Records with `text` or `tokens`, or files of code or music.
+
+    An example is one window. Fractions count records, so no file or piece is on both sides.
+
+    Args:
+        format: records: `text` or `tokens`, in any source. documents: one text per file. py150: one
+            JSON tree per line. python: source files, as trees. midi: one piece per file.
+        max_length: Tokens per window; by default the model's positions, up to 1024.
+        stride: Tokens from one window's start to the next. By default all but one of the window
+            in training, and half of it otherwise. Overlaps are context, and are scored only once.
+        add_eos: End each text with the tokenizer's end token, so that the model learns to stop.
+        token_dtype: The little-endian type of `tokens` that are given as raw bytes.
+        prompt_length: Continue each record from its first so many tokens, in evaluation too.
+            Without it, only `predict` continues, from whole records.
+        vocabulary_size: For trees with no tokenizer: how many of the commonest words get an id.
+        midi: miditok's TokenizerConfig options, and `tokenization`: TSD, REMI or MIDILike.
+    """
+
+    format: Literal["records", "documents", "py150", "python", "midi"] = "records"
+    max_length: int | None = None
+    stride: int | None = None
+    add_eos: bool = True
+    token_dtype: TokenDtype | None = None
+    prompt_length: int | None = None
+    vocabulary_size: int = 100_000
+    midi: dict[str, Any] | None = None
+
+    _fields = ("text", "tokens", "extended")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.format not in ("records", *SUFFIXES):
+            raise RelitError(f"format is records, {', '.join(SUFFIXES)}, but not {self.format!r}")
+        for name, least in (("max_length", 2), ("prompt_length", 1), ("vocabulary_size", 1)):
+            if getattr(self, name) is not None and getattr(self, name) < least:
+                raise RelitError(f"{name} must be at least {least}, not {getattr(self, name)}")
+        for name, fitting in (("columns", "records"), ("midi", "midi")):
+            if getattr(self, name) and self.format != fitting:
+                raise RelitError(f"{name} needs format {fitting}, but format is {self.format}")
+        self._codec: MidiCodec | None = None
+        self._built: tuple[Any, Any] = (None, None)
+
+    def _negotiate(self, preparation: Preparation) -> None:
+        limit = self._model.max_positions
+        self._length = length = self.max_length or min(limit or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
+        if limit is not None and length > limit:
+            raise RelitError(f"max_length is {length}, but the model reads only {limit}")
+        for name in ("stride", "prompt_length"):
+            if (value := getattr(self, name)) is not None and not 0 < value < length:
+                raise RelitError(f"{name} must be from 1 to below max_length {length}, not {value}")
+        self._vocab_size = self._model.vocab_size
+        if self._tokenizer is not None or self.format == "documents":
+            self._require_tokenizer()
+        builds = self._tokenizer is None
+        if self.format == "midi":
+            self._agree_on_midi()
+        elif self.format in _TREE_FORMATS and builds:
+            self._build_vocabulary(preparation)
+        elif self.format in _TREE_FORMATS and not self._tokenizer.is_fast:
+            raise RelitError("syntax trees need a fast tokenizer, for its character offsets")
+        if builds and self._tokenizer is not None:
+            self._vocab_size = len(self._tokenizer)  # The module resizes its network to this.
+
+    def _agree_on_midi(self) -> None:
+        stored = midi_settings(self._tokenizer)
+        self._codec = MidiCodec(self.midi or stored or {})
+        own = self._codec.tokenizer()
+        if self._tokenizer is None:
+            self._tokenizer = own
+        elif stored is None:
+            raise RelitError("the tokenizer is not for MIDI; start from a config or a MIDI model")
+        elif stored != midi_settings(own) or own.get_vocab() != self._tokenizer.get_vocab():
+            raise RelitError(
+                f"the model's MIDI vocabulary was made with {stored}; leave out data.midi, and "
+                "use the release of miditok that it was trained with"
+            )
+
+    def _build_vocabulary(self, preparation: Preparation) -> None:
+        if not self._has("train"):
+            raise RelitError(
+                "the model has no vocabulary, and there is no train data to build one from; "
+                "give a trained model, or set data.train"
+            )
+        train = preparation.records("train")
+        if self._built[0] != (key := [train.identity, self.vocabulary_size]):
+            self._built = key, _sequences.commonest_words(train.dataset, self.vocabulary_size)
+        self._tokenizer = self._built[1]
+
+    def _signature(self, split: str) -> Any:
+        if self.format == "records":
+            return [super()._signature(split), self.token_dtype, self._tokenizer is None]
+        files = source_signature(self._paths(split), SUFFIXES[self.format], split)
+        # Each release of Python has trees of its own.
+        return [files, self.format, sys.version_info[:2], self._codec and self._codec.settings]
+
+    def _paths(self, split: str) -> Any:
+        source = getattr(self, split)
+        paths = source if isinstance(source, list | tuple) else [source]
+        if not all(isinstance(path, str | os.PathLike) for path in paths):
+            raise RelitError(f"with format {self.format}, {split} must name files or folders")
+        return source
+
+    def _read(self, split: str) -> Iterator[tuple[str, dict[str, Any]]]:
+        if self.format == "records":
+            return super()._read(split)
+        return read_files(self._paths(split), self.format, self._codec)
+
+    def _record_schema(self) -> pa.Schema:
+        return _sequences.SCHEMA
+
+    def _parse(self, record: dict[str, Any], labelled: bool) -> dict[str, Any] | None:
+        if self.format == "records":
+            row = _sequences.parse(record, self.token_dtype, self._tokenizer is not None)
+        else:
+            row = _sequences.parse_file(record)
+        blank = not (row["text"] or "").strip() if row["tokens"] is None else not row["tokens"].size
+        # A blank prompt is kept, so that predictions stay in line with their inputs.
+        return None if blank and labelled else row
+
+    def _settings(self) -> dict[str, Any]:
+        built = self.format in _TREE_FORMATS and origin_of(self._tokenizer) is not None
+        return {
+            "format": self.format,
+            "max_length": self._length,
+            "stride": self.stride,
+            "add_eos": self.add_eos,
+            "prompt_length": self.prompt_length,
+            "vocabulary_size": self.vocabulary_size if built else None,
+            "the model's vocab_size": self._vocab_size,
+        }
+
+    def _example_schema(self, split: str) -> pa.Schema:
+        return pa.schema(_WINDOW | ({} if split == "train" else _FOR_SCORING))
+
+    def _encode(
+        self, records: list[dict[str, Any]], split: str, notes: Counter[str]
+    ) -> Iterator[dict[str, Any]]:
+        ending = "open" if split == "predict" else "eos" if self.add_eos else "as is"
+        sequences = _sequences.tokenised(records, self._tokenizer, ending)
+        for record, (ids, kinds) in zip(records, sequences, strict=True):
+            try:
+                check_ids(ids, self._vocab_size)
+                if split == "predict" and not len(ids):
+                    raise RelitError("the prompt is empty, and there is no start token")
+            except RelitError as error:
+                raise RelitError(f"{record['origin']}: {error}") from None
+            notes["notes were doubled or outside the MIDI vocabulary"] += record["lost"]
+            if split == "predict":
+                ids = ids[: self.prompt_length]
+                about = {"kinds": None, "prompt_length": len(ids), "name": record["name"]}
+                yield {"input_ids": ids, "extended": 0, **about}
+            elif len(ids) <= max(1, record["extended"]):
+                notes["sequences with no token to predict were skipped"] += 1
+            else:
+                yield from self._windows(record, ids, kinds, split)
+
+    def _windows(
+        self, record: dict[str, Any], ids: np.ndarray, kinds: bytes | None, split: str
+    ) -> Iterator[dict[str, Any]]:
+        stride = self.stride or (self._length - 1 if split == "train" else self._length // 2)
+        prompt_length = min(self.prompt_length or 0, len(ids) - 1)
+        for start, stop, extended in windows(len(ids), self._length, stride):
+            if stop <= record["extended"]:
+                continue
+            window = ids[start:stop].astype(np.int32)
+            if self.format == "midi":
+                window[0] = ids[0]  # The start token, in place of one that is only context here.
+            yield {
+                "input_ids": window,
+                "extended": max(extended, record["extended"] - start),
+                "kinds": kinds and kinds[start:stop],
+                "prompt_length": prompt_length,
+                "name": record["name"],
+            }
+            prompt_length = 0
+
+    def _collate(self, examples: list[dict[str, Any]], split: str) -> dict[str, Any]:
+        rows = [example["input_ids"] for example in examples]
+        lengths = [len(row) for row in rows]
+        mask = padded([[1] * length for length in lengths], 0)
+        if self.collator is None:
+            ids = padded(rows, 0)
+        else:
+            collated = self.collator([{"input_ids": list(row)} for row in rows])
+            ids, width = collated["input_ids"], mask.shape[1]
+            own_mask = collated.get("attention_mask", mask)
+            if ids.shape[1] < width or not torch.equal(own_mask[:, :width].long(), mask):
+                raise RelitError("the collator must keep each length, and pad on the right")
+            ids = ids[:, :width]
+        extended = [example["extended"] for example in examples]
+        batch = {"input_ids": ids, "attention_mask": mask, "lengths": lengths, "extended": extended}
+        if split == "train":
+            return batch
+        if self.format in _TREE_FORMATS and split != "predict":
+            kinds = b"".join(e["kinds"][max(1, e["extended"]) :] for e in examples)
+            batch |= {"kinds": torch.tensor(list(kinds), dtype=torch.uint8), "kind_names": KINDS}
+        if self.prompt_length or split == "predict":
+            batch["prompt_lengths"] = [example["prompt_length"] for example in examples]
+            batch["names"] = [example["name"] for example in examples]
+        return batch
+
+    def _count(self, batch: CausalLMBatch) -> dict[str, int]:
+        spans = zip(batch["lengths"], batch["extended"], strict=True)
+        return {"loss": sum(length - max(1, extended) for length, extended in spans)}

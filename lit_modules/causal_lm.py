@@ -1,0 +1,240 @@
+"""Next-token prediction, for text, code and music."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from relit._batches import CausalLMBatch
+from relit._errors import RelitError
+from relit._handshake import DataOffer
+from relit._log import log
+from relit._seeds import derive
+from relit._vocabulary import origin_of, prompt_ids
+from relit.lit_modules._continuation import Continuation, continued, output_files, readable
+from relit.lit_modules._evaluation import Evaluated, Summary, scores
+from relit.lit_modules._losses import Term
+from relit.lit_modules._optimizer import OptimizerFactory
+from relit.lit_modules.base import BaseModule
+from relit.models import loading
+from relit.models.causal import build_decoder, fit_to_vocabulary, scored_spans
+from relit.models.generation import checked_settings
+from relit.models.token_losses import ScoredTokens
+from relit.models.unpadded_decoders import UnpaddedDecoder
+
+_MRR_CUTOFF = 10
+_VOCABULARY_KEY = "built_vocabulary"
+
+
+@dataclass
+class _Output:
+    # [2, scored tokens]: the model's first choices above the targets.
+    tokens: np.ndarray | None = None
+    continuation: Continuation | None = None
+
+
+class CausalLMModule(BaseModule):
+    """Predicts each token from those before it, and continues prompts.
+
+    Args:
+        pretrained: A hub name or folder; a config, to start from scratch; or a ready network.
+            A GPT-2 config may say `position_embedding: false`.
+        lr: The peak learning rate.
+        weight_decay: Applied to all but biases and normalisation weights.
+        optimizer: Any torch optimiser; AdamW by default. It is given `lr` and `weight_decay`.
+        tokenizer: A name, folder or tokenizer; the one beside `pretrained` by default.
+        label_smoothing: The share of each target that is spread over the vocabulary.
+        generation: Settings of transformers' `generate`, for continuing prompts.
+        seed: With a prompt's position in its split, decides how it is sampled.
+        metrics: More metrics by name, each updated with (predicted ids, target ids): [tokens].
+        continuation_metrics: Metrics updated with (continuations, lists of references).
+            They need the DataModule's `prompt_length`.
+        packing: Compute real tokens only. If off, or not possible, sorted sub-batches are used.
+    """
+
+    def __init__(
+        self,
+        pretrained: loading.Pretrained,
+        lr: float = 5e-5,
+        weight_decay: float = 0.0,
+        optimizer: OptimizerFactory | None = None,
+        *,
+        tokenizer: loading.TokenizerSource | None = None,
+        label_smoothing: float = 0.0,
+        generation: dict[str, Any] | None = None,
+        seed: int = 0,
+        metrics: dict[str, Metric] | None = None,
+        continuation_metrics: dict[str, Metric] | None = None,
+        packing: bool = True,
+    ) -> None:
+        super().__init__(lr, weight_decay, optimizer)
+        if not 0 <= label_smoothing < 1:
+            raise RelitError(f"label_smoothing must be from 0 to below 1, not {label_smoothing}")
+        self.label_smoothing = label_smoothing
+        self.generation = checked_settings(generation)
+        self.seed = seed
+        self._metrics = metrics or {}
+        self._continuation_metrics = continuation_metrics or {}
+        self._adopt(pretrained, tokenizer, build_decoder)
+        self._unpadded = UnpaddedDecoder(self.model, packing)
+
+    def generate(self, texts: Sequence[str], batch_size: int = 16, **settings: Any) -> list[str]:
+        """Continue each text. The results hold the continuations only.
+
+        Args:
+            texts: The prompts.
+            batch_size: Prompts that run together. It does not affect the result.
+            **settings: They beat `generation`, which beats the model's own.
+        """
+        if isinstance(texts, str):
+            raise RelitError("generate takes a list of texts, not one text")
+        if self.tokenizer is None:
+            raise RelitError("the module has no tokenizer to read texts with; give it `tokenizer`")
+        results = []
+        for start in range(0, len(texts), batch_size):
+            prompts = prompt_ids(self.tokenizer, list(texts[start : start + batch_size]))
+            rows = [(start + row, None, ids, []) for row, ids in enumerate(prompts)]
+            results += self._continue(rows, checked_settings(settings))
+        self._report_cuts(results, "generate")
+        return [readable(self.tokenizer, one.generated.ids, one.prompt) for one in results]
+
+    # A vocabulary that the data builds.
+
+    def _accept(self, offer: DataOffer) -> None:
+        if self.tokenizer is None and origin_of(offer.tokenizer) is not None:
+            fit_to_vocabulary(self.model, offer.tokenizer)
+        super()._accept(offer)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        # With the weights, as a module that has seen no data may be given nothing else.
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if origin_of(self.tokenizer) is not None:
+            files = {name: content.decode() for name, content in self._tokenizer_files.items()}
+            stored = bytearray(json.dumps(files).encode())
+            destination[prefix + _VOCABULARY_KEY] = torch.frombuffer(stored, dtype=torch.uint8)
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        if (stored := state_dict.pop(prefix + _VOCABULARY_KEY, None)) is not None:
+            files = json.loads(stored.cpu().numpy().tobytes())
+            files = {name: text.encode() for name, text in files.items()}
+            tokenizer = loading.read_tokenizer(files)
+            if self.tokenizer is None:
+                self._accept(DataOffer(tokenizer=tokenizer))
+                self._tokenizer_files = files
+            elif tokenizer.get_vocab() != self.tokenizer.get_vocab():
+                raise RelitError(
+                    "the checkpoint's vocabulary is not the one that this data builds; use its "
+                    "training data, or make the module with load_from_checkpoint"
+                )
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    # Training and evaluation.
+
+    def forward(self, batch: CausalLMBatch) -> ScoredTokens:
+        """The batch's targets and the states that predict them. `.scores()` rates each one."""
+        return self._unpadded(batch["input_ids"], *scored_spans(batch))
+
+    def _loss_terms(self, batch: CausalLMBatch) -> dict[str, Term]:
+        scored = self(batch)
+        return {"loss": Term(scored.loss(self.label_smoothing), sum(scored.counts))}
+
+    def _evaluate(self, batch: CausalLMBatch, split: str) -> Evaluated:
+        outputs = [_Output() for _ in batch["input_ids"]]
+        terms = {}
+        if split != "predict":
+            scored = self(batch)
+            terms = self._terms(scored, batch)
+            if self._metrics:
+                pairs = torch.stack([scored.choices(), scored.targets]).int().cpu()
+                for output, tokens in zip(outputs, pairs.split(scored.counts, 1), strict=True):
+                    output.tokens = tokens.numpy()
+        prompt_lengths = batch.get("prompt_lengths")
+        if prompt_lengths is None and split == "predict":
+            prompt_lengths = scored_spans(batch)[0]
+        if prompt_lengths is None and self._continuation_metrics:
+            raise RelitError("continuation_metrics need prompts; set data.prompt_length")
+        # Validation recurs, so it continues prompts only if something scores the result.
+        continues = prompt_lengths is not None and (split != "eval" or self._continuation_metrics)
+        if prompt_lengths is not None and continues and not batch.get("filler"):
+            self._add_continuations(batch, prompt_lengths, outputs)
+        return Evaluated(terms, outputs if continues or self._metrics else [])
+
+    def _terms(self, scored: ScoredTokens, batch: CausalLMBatch) -> dict[str, Term]:
+        nll, loss, rank = scored.scores(self.label_smoothing)  # Each [tokens].
+        counted = rank <= _MRR_CUTOFF
+        values = {"loss": loss, "nll": nll}
+        if (unknown := self._unknown_id()) is not None:
+            values["unknown"] = scored.targets == unknown
+            counted &= ~values["unknown"]
+        values |= {"accuracy": counted & (rank == 1), "mrr": counted / rank}
+        terms = {name: Term(value.float().sum(), len(rank)) for name, value in values.items()}
+        for number, name in enumerate(batch.get("kind_names", ()), 1):
+            of_kind: Tensor = batch["kinds"] == number
+            terms[f"mrr_{name}"] = Term((values["mrr"] * of_kind).sum(), of_kind.sum())
+        return terms
+
+    def _unknown_id(self) -> int | None:
+        # GPT-2 names its end token as the unknown one, and has no unknown words.
+        unknown = getattr(self.tokenizer, "unk_token_id", None)
+        return None if unknown == getattr(self.tokenizer, "eos_token_id", None) else unknown
+
+    def _add_continuations(
+        self, batch: CausalLMBatch, prompt_lengths: list[int], outputs: list[_Output]
+    ) -> None:
+        ids, lengths = batch["input_ids"].tolist(), scored_spans(batch)[0]
+        index, names = batch.get("index", range(len(ids))), batch.get("names", [None] * len(ids))
+        cuts = {row: cut for row, cut in enumerate(prompt_lengths) if cut}
+        rows = [
+            (index[r], names[r], ids[r][:cut], ids[r][cut : lengths[r]]) for r, cut in cuts.items()
+        ]
+        for row, continuation in zip(cuts, self._continue(rows, {}), strict=True):
+            outputs[row].continuation = continuation
+
+    def _continue(self, rows: Sequence[tuple], settings: dict[str, Any]) -> list[Continuation]:
+        """Each row is its position in the split, its name, its prompt and its reference."""
+        if not hasattr(self.model, "generate"):
+            raise RelitError(f"{type(self.model).__name__} has no `generate` to continue prompts")
+        own = self.generation
+        if "max_length" in settings:  # Otherwise our `max_new_tokens` would beat the caller's.
+            own = {name: value for name, value in own.items() if name != "max_new_tokens"}
+        seeds = [derive(self.seed, row[0]) for row in rows]
+        prompts = [row[2] for row in rows]
+        results = continued(self.model, prompts, own | settings, seeds, self.tokenizer)
+        return [Continuation(*row[1:], result) for row, result in zip(rows, results, strict=True)]
+
+    def _summarize(self, means: dict[str, float], outputs: list[Any], split: str) -> Summary:
+        metrics = {name: 100 * mean for name, mean in means.items() if name not in ("loss", "nll")}
+        if "loss" in means:
+            perplexity = math.inf if means["nll"] > 709 else math.exp(means["nll"])
+            metrics = {"loss": means["loss"], "perplexity": perplexity} | metrics
+        if pairs := [output.tokens for output in outputs if output.tokens is not None]:
+            metrics |= scores(self._metrics, *torch.from_numpy(np.hstack(pairs)).long())
+        done = [output.continuation for output in outputs if output.continuation is not None]
+        if not done:
+            return Summary(metrics)
+        files = output_files(done, self.tokenizer)
+        self._report_cuts(done, split)
+        if split != "predict":
+            predictions = [line["prediction"] for line in files["predictions.jsonl"]]
+            references = [[readable(self.tokenizer, one.reference, one.prompt)] for one in done]
+            metrics |= scores(self._continuation_metrics, predictions, references)
+            metrics["hit_limit"] = 100 * sum(one.generated.hit_limit for one in done) / len(done)
+        return Summary(metrics, files)
+
+    def _report_cuts(self, done: list[Continuation], what: str) -> None:
+        positions = loading.max_positions(self.model) or math.inf
+        if long := sum(len(one.prompt) >= positions for one in done):
+            log.warning(
+                f"{what}: {long:,} of {len(done):,} prompts fill the model's {positions} "
+                "positions, so it read only their ends"
+            )
+        if what != "eval" and (cut := sum(one.generated.hit_limit for one in done)):
+            log.info(f"{what}: {cut:,} of {len(done):,} continuations ran to the length limit")

@@ -94,9 +94,9 @@ def warn_of_inexact_loaders(trainer: Trainer) -> None:
             "Use relit.datamodules.ResumableLoader or BaseDataModule"
         )
     interval = trainer.val_check_batch
-    if trainer.enable_validation and isinstance(interval, int):
-        if interval != trainer.num_training_batches and interval % trainer.accumulate_grad_batches:
-            log.warning(
-                "val_check_interval is not a multiple of accumulate_grad_batches: a signal during "
-                "a validation inside an optimiser step has to wait for both to end"
-            )
+    within_epochs = isinstance(interval, int) and interval != trainer.num_training_batches
+    if trainer.enable_validation and within_epochs and interval % trainer.accumulate_grad_batches:
+        log.warning(
+            "val_check_interval is not a multiple of accumulate_grad_batches: a signal during "
+            "a validation inside an optimiser step has to wait for both to end"
+        )

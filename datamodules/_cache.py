@@ -57,7 +57,8 @@ class Cache:
 
     def table(self, key: Any, schema: pa.Schema, parts: Iterable[Callable[[], Part]]) -> Table:
         """Open the table for `key`, making only those `parts` that are not on disk yet."""
-        from datasets import Dataset, concatenate_datasets
+        from datasets import Dataset
+        from datasets.table import MemoryMappedTable, concat_tables
 
         folder = self.folder / digest([_CACHE_VERSION, key, str(schema)])
         index = folder / "index.json"
@@ -66,9 +67,9 @@ class Cache:
                 if not index.exists():
                     _files.write_json(index, self._build(folder, schema, parts))
         summaries = _files.read_json(index)
-        files = [Dataset.from_file(str(folder / summary["file"])) for summary in summaries]
+        files = [MemoryMappedTable.from_file(str(folder / one["file"])) for one in summaries]
         return Table(
-            concatenate_datasets(files) if len(files) > 1 else files[0],
+            Dataset(concat_tables(files), fingerprint=folder.name),
             sum((Counter(summary["notes"]) for summary in summaries), Counter()),
             digest([summary["fingerprint"] for summary in summaries]),
         )

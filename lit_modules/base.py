@@ -77,8 +77,8 @@ class BaseModule(PretrainedModule):
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         self._history.close_step()
         self._last_lr = float(optimizer.param_groups[0]["lr"])
-        # Every step, because ModelCheckpoint names its files from the logged position.
-        self._record(self._position(self.global_step + 1))
+        # Every step, because ModelCheckpoint names its files from the logged step.
+        self._record({"step": self.global_step + 1})
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         trainer = self.trainer
@@ -89,7 +89,6 @@ class BaseModule(PretrainedModule):
 
     def on_train_epoch_end(self) -> None:
         self._record_losses()
-        self._record(self._position(self.global_step))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
@@ -107,13 +106,14 @@ class BaseModule(PretrainedModule):
         return history.summary(self._loss_weights)
 
     def _record_losses(self) -> None:
-        if losses := self._history.flush(self._loss_weights):
-            self._record(losses | {"lr": self._last_lr}, on_bar="loss_aggr")
+        losses = self._history.flush(self._loss_weights)
+        rate = {"lr": self._last_lr} if losses else {}
+        self._record(self._position() | losses | rate, on_bar="loss_aggr")
 
-    def _position(self, step: int) -> dict[str, float]:
+    def _position(self) -> dict[str, float]:
         trainer = self.trainer
         done = (trainer.fit_loop.batch_idx + 1) / trainer.num_training_batches
-        return {"step": step, "epoch": round(trainer.current_epoch + done, 2)}
+        return {"step": self.global_step, "epoch": round(trainer.current_epoch + done, 2)}
 
     def _record(self, values: Mapping[str, float], on_bar: str = "") -> None:
         """Log values that are already the same on every rank."""
@@ -150,7 +150,7 @@ class BaseModule(PretrainedModule):
     def on_validation_epoch_end(self) -> None:
         self._record(self._finish_pass("eval"), on_bar="eval_loss")
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
-            self._record(self._position(self.global_step))
+            self._record(self._position())
 
     def on_test_epoch_end(self) -> None:
         self._record(self._finish_pass("test"))

@@ -1,6 +1,6 @@
 """Imported once by the fork server, so that a new process costs no imports."""
 
-import contextlib
+import gc
 
 import datasets  # noqa: F401
 import matplotlib.backends.backend_agg
@@ -12,5 +12,4 @@ import relit.cli  # noqa: F401
 
 for name in ("BertModel", "BertTokenizer", "GPT2Model", "LlamaModel", "T5Model", "AutoTokenizer"):
     getattr(transformers, name)
-with contextlib.suppress(ValueError):  # The first look-up imports every config class.
-    transformers.AutoConfig.for_model("bert")
+gc.freeze()  # Otherwise each child's first collection copies the whole heap.

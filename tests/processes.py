@@ -47,6 +47,7 @@ class Job:
         self._stems = [Path(self._folder.name, str(rank)) for rank in range(ranks)]
         group = {
             "WORLD_SIZE": str(ranks),
+            "TEST_RANKS": str(ranks),
             "NODE_RANK": "0",
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(free_port()),
@@ -81,7 +82,7 @@ class Job:
 
 def layout():
     """Trainer arguments for the ranks that this process is one of."""
-    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    ranks = int(os.environ.get("TEST_RANKS", 1))  # Lightning deletes WORLD_SIZE after a fit.
     return {"accelerator": "cpu", "devices": ranks, "strategy": "ddp" if ranks > 1 else "auto"}
 
 

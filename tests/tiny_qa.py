@@ -7,7 +7,7 @@ import string
 import torch
 from transformers import BertConfig, BertForQuestionAnswering, BertTokenizer
 
-WORDS = ["red", "green", "blue", "river", "stone", "cloud", "north", "south", "one", "two", "three", "salt", "iron", "wind", "rain"]
+WORDS = ("red", "green", "blue", "river", "stone", "cloud", "north", "south", "salt", "iron")
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 WINDOWS = {"max_length": 24, "overlap": 6}
 

@@ -43,6 +43,7 @@ class CausalLMBatch(Batch):
     kind_names: NotRequired[tuple[str, ...]]
     prompt_lengths: NotRequired[list[int]]  # 0 for a window that is not continued
     names: NotRequired[list[str | None]]
+    seed: NotRequired[int]  # With a row's index, decides its sampling.
 
 
 class Seq2SeqBatch(Batch):

@@ -1,7 +1,26 @@
 """How modules, DataModules and callbacks cooperate without importing each other."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, runtime_checkable
+
+from relit._pairs import PairFormat
+
+
+@dataclass(frozen=True)
+class PixelOffer:
+    """A pixel module's task, and its network's `PatchConfig`."""
+
+    task: Literal["reconstruct", "continue", "generate", "classify"]
+    config: Any
+
+
+@dataclass(frozen=True)
+class PixelAnswer:
+    """What the data decides about a pixel model, and is exported with it."""
+
+    rendering: dict[str, Any] | None = None
+    label_set: dict[str, Any] | None = None
+    photo_mask_ratio: float | None = None
 
 
 @dataclass(frozen=True)
@@ -12,6 +31,8 @@ class ModelOffer:
     vocab_size: int | None = None
     max_positions: int | None = None
     unanswerable: bool = True
+    pixels: PixelOffer | None = None
+    pair_format: PairFormat | None = None  # As the model was last trained.
 
 
 @dataclass(frozen=True)
@@ -19,6 +40,8 @@ class DataOffer:
     """What the DataModule answers once it has read the data."""
 
     tokenizer: Any = None
+    pixels: PixelAnswer | None = None
+    pair_format: PairFormat | None = None
 
 
 @runtime_checkable
@@ -39,6 +62,16 @@ class WatchesSignals(Protocol):
     def _signalled(self) -> bool: ...
 
     def _leave_if_signalled(self, trainer: Any) -> None: ...
+
+
+@runtime_checkable
+class DrawsPictures(Protocol):
+    """A module that `ImageLogger` can show."""
+
+    picture_caption: str
+
+    def pictures(self, batch: Any, limit: int, predict: bool) -> list[dict[str, Any]]:
+        """For up to `limit` examples, uint8 RGB arrays by name; only the input unless `predict`."""
 
 
 @runtime_checkable

@@ -12,14 +12,18 @@ from relit import _files, _stored
 from relit._curves import draw_curves
 from relit._errors import RelitError
 from relit._export import export
+from relit._handshake import DrawsPictures
 from relit._log import log
 from relit._run_directory import RunDirectory
-from relit.callbacks import Requeue, _checkpoint_files, _run_settings
+from relit.callbacks import ImageLogger, Requeue, _checkpoint_files, _run_settings
 from relit.datamodules import BaseDataModule
 from relit.lit_modules.base import BaseModule
 
 # They change nothing about a trained model or its scores.
-_INCIDENTAL_DATA_OPTIONS = ("predict", "eval_batch_size", "batch_size", "num_workers", "cache_dir")
+_INCIDENTAL_DATA_OPTIONS = (
+    *("predict", "eval_batch_size", "batch_size", "num_workers"),
+    *("cache_dir", "shard_cache_dir", "shard_cache_gb"),
+)
 
 
 def fit(
@@ -43,6 +47,7 @@ def fit(
         The content of all_results.json.
     """
     requeue = with_requeue(trainer)
+    with_image_logger(trainer, model)
     if trainer.fast_dev_run:
         trainer.fit(model, datamodule=datamodule)
         return {}
@@ -86,6 +91,12 @@ def with_requeue(trainer: Trainer) -> Requeue:
     return next(callback for callback in callbacks if isinstance(callback, Requeue))
 
 
+def with_image_logger(trainer: Trainer, model: LightningModule) -> None:
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    if isinstance(model, DrawsPictures) and not any(isinstance(c, ImageLogger) for c in callbacks):
+        callbacks.append(ImageLogger())
+
+
 def report(trainer: Trainer, prefix: str, outputs: list[Mapping[str, float]]) -> dict[str, float]:
     """Print and write one split's metrics, all named with its prefix so that none collide."""
     results = {
@@ -114,7 +125,9 @@ def _load_final_weights(run: RunDirectory, model: LightningModule, best: bool) -
     if newest := _checkpoint_files.resume_checkpoints(run.checkpoints):
         path = best_checkpoint(run) if best else newest[0]
         log.info(f"using the weights of {path}")
-        model.load_state_dict(_checkpoint_files.read(path)["state_dict"])
+        checkpoint = _checkpoint_files.read(path)
+        model.on_load_checkpoint(checkpoint)
+        model.load_state_dict(checkpoint["state_dict"])
 
 
 def _describe(

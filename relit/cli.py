@@ -83,6 +83,7 @@ class RelitCLI(LightningCLI):
             kwargs["logger"] = [MetricsLogger(self._run.root), *given]
         trainer = super().instantiate_trainer(callbacks=callbacks, **kwargs)
         _workflow.with_requeue(trainer)
+        _workflow.with_image_logger(trainer, self.model)
         return trainer
 
     def fit(

@@ -5,7 +5,7 @@ import pytest
 from numpy.random import default_rng
 
 from relit import RelitError
-from relit.datamodules._masking import (
+from relit._masking import (
     mask_tokens,
     masked_count,
     span_mask,

@@ -6,7 +6,7 @@ from numpy.random import default_rng
 from PIL import Image
 
 from relit import RelitError
-from relit.datamodules._photos import centre_crop, open_image, random_crop
+from relit._photos import centre_crop, open_image, random_crop
 
 
 def saved(image, format="PNG", **options):

@@ -173,7 +173,7 @@ def test_sums_and_counts_add_up_over_micro_batches():
     parts = [model(single) for single in singles]
     for name, (total, size) in whole.items():
         torch.testing.assert_close(sum(part[name].total for part in parts), total)
-        assert sum(model.counts(single)[name] for single in singles) == size
+        assert sum(model.config.counts(single)[name] for single in singles) == size
 
 
 @pytest.mark.parametrize("missing", [None, "image_decoder", "text_decoder"])

@@ -13,6 +13,7 @@ from torch import nn
 from transformers import AutoConfig, AutoTokenizer, PretrainedConfig, PreTrainedTokenizerBase
 
 from relit._errors import RelitError
+from relit.models.byte_tokenizer import byte_tokenizer
 
 Pretrained = str | Path | dict[str, Any] | PretrainedConfig | nn.Module
 TokenizerSource = str | Path | PreTrainedTokenizerBase
@@ -22,6 +23,7 @@ class Blueprint(TypedDict):
     """All that a checkpoint needs, besides its weights, to rebuild a module offline."""
 
     config: str | None
+    generation: str | None
     tokenizer: dict[str, bytes]
 
 
@@ -82,6 +84,8 @@ def build_network(auto_class: Any, source: str | PretrainedConfig) -> nn.Module:
 def load_tokenizer(source: TokenizerSource) -> PreTrainedTokenizerBase:
     if not isinstance(source, str | Path):
         return source
+    if source == "bytes":
+        return byte_tokenizer()
     with explained("tokenizer", source):
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     # Given a folder with only a model in it, transformers makes up an empty tokenizer.

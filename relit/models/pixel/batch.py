@@ -1,6 +1,6 @@
 """What the pixel networks take and give."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from relit import RelitError
 from relit.models.packing import to_device
+from relit.patches import to_uint8
 
 
 class Loss(NamedTuple):
@@ -89,6 +90,33 @@ class PatchBatch:
             tokens=[np.asarray(text, dtype=np.int64) for text in texts],
             unscored=np.array([0] * len(patches) if unscored is None else unscored, np.int64),
         )
+
+    @classmethod
+    def from_padded(cls, batch: Mapping[str, Tensor], with_text: bool) -> Self:
+        """Convert the form that users' loaders and collators give.
+
+        Args:
+            batch: `flattened_patches`, and optionally `attention_mask` and `patch_mask`, each
+                (examples, patches), and `labels`.
+            with_text: `labels` are token ids, padded with -100.
+        """
+        if "flattened_patches" not in batch:
+            raise RelitError(f"a batch needs flattened_patches, but has only {', '.join(batch)}")
+        patches = to_uint8(batch["flattened_patches"][..., 2:])
+        attended = batch.get("attention_mask", torch.ones(patches.shape[:2])).bool().cpu()
+        if (attended[:, 1:] > attended[:, :-1]).any():
+            raise RelitError("attention_mask must be 1 up to an example's last patch, then 0")
+        labels = batch["labels"].cpu() if with_text and "labels" in batch else None
+        return cls.collate(
+            [rows[:length] for rows, length in zip(patches, attended.sum(1), strict=True)],
+            list(batch["patch_mask"].bool().cpu()) if "patch_mask" in batch else None,
+            None if labels is None else [row[row != -100].tolist() for row in labels],
+        )
+
+    def first(self, count: int) -> Self:
+        lengths = self.lengths[:count]
+        patches, mask = self.patches[: lengths.sum()], self.mask[: lengths.sum()]
+        return type(self)(patches, lengths, mask, self.tokens[:count], self.unscored[:count])
 
     @property
     def num_examples(self) -> int:

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import numpy as np
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.configuration_utils import SubConfigSpec
 
 from relit import RelitError
+from relit.models.pixel.batch import PatchBatch
 
 # <img>, </img> and <patch>, the last ids of PixelLM's vocabulary.
 ADDED_TOKENS = 3
@@ -27,6 +29,7 @@ class PatchConfig(PreTrainedConfig):
             instead of pixels in 0-1.
         norm_pix_loss: Standardise each target patch by its own mean and variance.
         rendering: The renderer's settings and font hashes. Only stored, to travel with the weights.
+        label_set: The labels that the model was fine-tuned on. Only stored, likewise.
     """
 
     image_height: int = 16
@@ -38,6 +41,7 @@ class PatchConfig(PreTrainedConfig):
     normalize_targets: bool = False
     norm_pix_loss: bool = True
     rendering: dict[str, Any] | None = None
+    label_set: dict[str, Any] | None = None
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -51,6 +55,10 @@ class PatchConfig(PreTrainedConfig):
     @property
     def patch_values(self) -> int:
         return self.patch_size**2 * self.num_channels
+
+    def counts(self, batch: PatchBatch) -> dict[str, int]:
+        """The `size` of each loss that the network will give, from the batch's host side alone."""
+        raise NotImplementedError
 
     def check_geometry(self) -> None:
         if self.image_height % self.patch_size or self.image_width % self.patch_size:
@@ -114,6 +122,15 @@ class PixelMAEConfig(PatchConfig):
     initializer_range: float = 0.02
     pooling: str = "cls"
 
+    def counts(self, batch: PatchBatch) -> dict[str, int]:
+        counts = {}
+        if self.image_decoder:
+            counts["mae_loss"] = int(batch.mask.sum())
+            counts["dice_loss"] = int(np.count_nonzero(batch.masked_lengths))
+        if self.text_decoder:
+            counts["text_loss"] = sum(map(len, batch.tokens))
+        return counts
+
 
 class PixelLMConfig(PatchConfig):
     """Settings of `PixelLM`, beyond those of `PatchConfig`.
@@ -148,3 +165,11 @@ class PixelLMConfig(PatchConfig):
     def image_positions(self) -> int:
         """The positions before the text: BOS, <img>, each row and its newline, and </img>."""
         return 3 + self.num_patches + self.grid[0]
+
+    def counts(self, batch: PatchBatch) -> dict[str, int]:
+        tokens = self.scored_tokens(batch)
+        return {"pixel_loss": int(batch.lengths.sum()), "text_loss": int(tokens.sum())}
+
+    def scored_tokens(self, batch: PatchBatch) -> np.ndarray:
+        newlines = (batch.lengths > 0) * self.grid[0]
+        return newlines + np.maximum([len(text) for text in batch.tokens] - batch.unscored, 0)

@@ -72,14 +72,15 @@ class PixelLM(PreTrainedModel):
         self.post_init()
 
     @classmethod
-    def from_language_model(cls, name_or_path: str | Path, **settings: Any) -> Self:
+    def from_language_model(cls, source: Any, **settings: Any) -> Self:
         """Continue from a model such as HuggingFaceTB/SmolLM2-135M, in float32 and training mode.
 
         Args:
-            name_or_path: A hub name or folder.
+            source: A hub name or folder, or a ready network, which is changed in place.
             settings: Fields of `PixelLMConfig`. Give `newline_token_id` from the tokenizer.
         """
-        source: Any = build_network(AutoModelForCausalLM, str(name_or_path))
+        if isinstance(source, str | Path):
+            source = build_network(AutoModelForCausalLM, str(source))
         known = source.config.vocab_size
         source.resize_token_embeddings(known + ADDED_TOKENS, mean_resizing=False)
         with torch.no_grad():
@@ -101,12 +102,7 @@ class PixelLM(PreTrainedModel):
             std = self.config.text_config.initializer_range / self.config.patch_values**0.5
             init.normal_(self.projection.weight, std=std)
 
-    def counts(self, batch: PatchBatch) -> dict[str, int]:
-        """The `size` of each loss that `forward` will give. It uses only the batch's host side."""
-        tokens = self._scored_tokens(batch)
-        return {"pixel_loss": int(batch.lengths.sum()), "text_loss": int(tokens.sum())}
-
-    def forward(self, batch: PatchBatch) -> dict[str, Loss]:
+    def forward(self, batch: PatchBatch, label_smoothing: float = 0.0) -> dict[str, Loss]:
         """Give `pixel_loss`, summed over attended patches, and `text_loss`, over scored tokens."""
         plan = self._plan(batch)
         hidden = self._decode(batch, plan)
@@ -114,14 +110,14 @@ class PixelLM(PreTrainedModel):
         scored = ScoredTokens(
             take(hidden, plan.text_predictors),
             upload(plan.text_targets, hidden),
-            self._scored_tokens(batch).tolist(),
+            self.config.scored_tokens(batch).tolist(),
             VocabularyHead(self.language_model),
         )
         totals = {
             "pixel_loss": squared_error(self.config, predictions, batch.patches),
-            "text_loss": scored.loss(),
+            "text_loss": scored.loss(label_smoothing),
         }
-        return {name: Loss(totals[name], count) for name, count in self.counts(batch).items()}
+        return {name: Loss(totals[name], size) for name, size in self.config.counts(batch).items()}
 
     @torch.no_grad()
     def reconstruct(self, batch: PatchBatch) -> Tensor:
@@ -129,10 +125,6 @@ class PixelLM(PreTrainedModel):
         plan = self._plan(batch)
         predictions = self.pixel_head(take(self._decode(batch, plan), plan.patch_rows - 1))
         return to_uint8(to_pixels(self.config, predictions, batch.patches))
-
-    def _scored_tokens(self, batch: PatchBatch) -> np.ndarray:
-        newlines = (batch.lengths > 0) * self.config.grid[0]
-        return newlines + np.maximum([len(text) for text in batch.tokens] - batch.unscored, 0)
 
     def _decode(self, batch: PatchBatch, plan: Plan) -> Tensor:
         # Set here because loading, and the outer config, reset it to transformers' default.

@@ -75,17 +75,7 @@ class PixelMAE(EncoderNetwork):
             rf"^{name}\." for name in ("image_decoder", "text_decoder") if not getattr(config, name)
         }
 
-    def counts(self, batch: PatchBatch) -> dict[str, int]:
-        """The `size` of each loss that `forward` will give. It uses only the batch's host side."""
-        counts = {}
-        if self.image_decoder is not None:
-            counts["mae_loss"] = int(batch.mask.sum())
-            counts["dice_loss"] = int(np.count_nonzero(batch.masked_lengths))
-        if self.text_decoder is not None:
-            counts["text_loss"] = sum(map(len, batch.tokens))
-        return counts
-
-    def forward(self, batch: PatchBatch) -> dict[str, Loss]:
+    def forward(self, batch: PatchBatch, label_smoothing: float = 0.0) -> dict[str, Loss]:
         """Give the unweighted losses of whichever decoders there are.
 
         `mae_loss` is summed over patches that are masked and attended, `dice_loss` over examples
@@ -102,8 +92,8 @@ class PixelMAE(EncoderNetwork):
             hidden = self.text_decoder(states, lengths, batch)
             targets = upload(np.concatenate(batch.tokens), hidden)
             sizes, head = [len(text) for text in batch.tokens], TiedHead(self.text_decoder)
-            totals["text_loss"] = ScoredTokens(hidden, targets, sizes, head).loss()
-        return {name: Loss(totals[name], count) for name, count in self.counts(batch).items()}
+            totals["text_loss"] = ScoredTokens(hidden, targets, sizes, head).loss(label_smoothing)
+        return {name: Loss(totals[name], size) for name, size in self.config.counts(batch).items()}
 
     @torch.no_grad()
     def reconstruct(self, batch: PatchBatch) -> Tensor:
@@ -156,16 +146,24 @@ class PixelClassifier(EncoderNetwork):
             labels: The names of the classes, in order; None to predict a score.
             pooling: "cls", or the "mean" of CLS and the attended patches.
         """
-        if labels is not None and len(labels) < 2:
-            raise RelitError(f"the only classes are {list(labels)}: a classifier needs two or more")
         config = copy.deepcopy(pretrained.config)
-        config.id2label = dict(enumerate(labels or ["score"]))
-        config.label2id = {label: index for index, label in config.id2label.items()}
         config.pooling = pooling
         config.image_decoder = config.text_decoder = False
         classifier = cls(config)
         classifier.encoder.load_state_dict(pretrained.encoder.state_dict())
+        classifier.start_output_layer(labels)
         return classifier
+
+    def start_output_layer(self, labels: Sequence[str] | None) -> None:
+        """Replace the last layer by an untrained one for these classes or, with None, a score."""
+        if labels is not None and len(labels) < 2:
+            raise RelitError(f"the only classes are {list(labels)}: a classifier needs two or more")
+        names = dict(enumerate(labels or ["score"]))
+        self.config.id2label = names
+        self.config.label2id = {label: index for index, label in names.items()}
+        layer = nn.Linear(self.config.hidden_size, len(names))
+        self._init_weights(layer)
+        self.head[-1] = layer.to(self.device, self.dtype)
 
     def forward(self, batch: PatchBatch) -> Tensor:
         """Give float32 logits or scores, (examples, num_labels)."""
@@ -176,10 +174,12 @@ class PixelClassifier(EncoderNetwork):
             pooled = torch.stack([rows.mean(dim=0) for rows in states.split(lengths.tolist())])
         return self.head(pooled).float()
 
-    def loss(self, logits: Tensor, labels: Tensor) -> Loss:
+    def loss(self, logits: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> Loss:
         """Cross-entropy against class indices, or squared error against scores, over examples."""
         if self.config.num_labels == 1:
             total = F.mse_loss(logits.squeeze(-1), labels.float(), reduction="sum")
         else:
-            total = F.cross_entropy(logits, labels, reduction="sum")
+            total = F.cross_entropy(
+                logits, labels, reduction="sum", label_smoothing=label_smoothing
+            )
         return Loss(total, len(labels))

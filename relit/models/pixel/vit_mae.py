@@ -39,6 +39,13 @@ _NAMES = {
 }
 
 
+def config_from_vit_mae(config: ViTMAEConfig) -> PixelMAEConfig:
+    size = config.image_size
+    height, width = (size, size) if isinstance(size, int) else size
+    shared = {name: getattr(config, name) for name in _SHARED_SETTINGS}
+    return PixelMAEConfig(**shared, image_height=height, image_width=width, text_decoder=False)
+
+
 def from_vit_mae(name_or_path: str | Path, **settings: Any) -> PixelMAE:
     """Start from a ViT-MAE such as facebook/vit-mae-base, in training mode.
 
@@ -56,27 +63,19 @@ def from_vit_mae(name_or_path: str | Path, **settings: Any) -> PixelMAE:
         processor, _ = ImageProcessingMixin.get_image_processor_dict(name_or_path)
     source, report = loaded
     normalizes = processor.get("do_normalize", True)
-    size = source.config.image_size
-    height, width = (size, size) if isinstance(size, int) else size
-    inherited: dict[str, Any] = {
-        name: getattr(source.config, name) for name in _SHARED_SETTINGS
-    } | {
-        "image_height": height,
-        "image_width": width,
+    inherited = config_from_vit_mae(source.config).to_diff_dict() | {
         # 0.5 is what ViT's processor assumes.
         "image_mean": processor.get("image_mean", 0.5) if normalizes else 0.0,
         "image_std": processor.get("image_std", 0.5) if normalizes else 1.0,
         "normalize_targets": True,
-        "text_decoder": False,
     }
-    inherited.update(settings)
-    config = PixelMAEConfig(**inherited)
+    config = PixelMAEConfig(**inherited | settings)
     model = PixelMAE(config)
 
     theirs = source.state_dict()
     # A convolution's (width, channels, y, x) becomes our (width, y * x * channels).
     theirs[_PROJECTION + "weight"] = theirs[_PROJECTION + "weight"].permute(0, 2, 3, 1).flatten(1)
-    resized = (config.image_height, config.image_width) != (height, width)
+    resized = config.grid != config_from_vit_mae(source.config).grid
     for name, tensor in model.state_dict().items():
         their_name = _their_name(name)
         if their_name is None or (resized and name.endswith(".positions")):

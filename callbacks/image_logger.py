@@ -1,0 +1,113 @@
+"""Pictures of what a pixel model sees and predicts."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
+from PIL import Image
+
+from relit import _files
+from relit._errors import RelitError
+from relit._handshake import DrawsPictures
+from relit._log import log
+from relit._seeds import globals_kept
+from relit._sheets import sheet
+
+
+class ImageLogger(Callback):
+    """Saves inputs and reconstructions under `images/`, and sends them to W&B and TensorBoard.
+
+    `relit fit` adds one to every pixel module. It draws rank zero's first examples of each
+    validation and test, and the first training batch of each epoch.
+
+    Args:
+        num_examples: Examples in each picture. 0 turns the pictures off.
+        every_n_steps: Also draw the training input after this many optimiser steps.
+    """
+
+    def __init__(self, num_examples: int = 4, every_n_steps: int | None = None) -> None:
+        if num_examples < 0 or (every_n_steps is not None and every_n_steps < 1):
+            raise RelitError("ImageLogger needs num_examples from 0 and every_n_steps from 1")
+        self.num_examples = num_examples
+        self.every_n_steps = every_n_steps
+        self._examples: list[dict[str, np.ndarray]] = []
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit" and not isinstance(pl_module, DrawsPictures):
+            log.warning(
+                f"ImageLogger draws nothing: {type(pl_module).__name__} lacks `pictures` and "
+                "`picture_caption`"
+            )
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        starts_step = batch_idx % trainer.accumulate_grad_batches == 0
+        due = self.every_n_steps and starts_step and trainer.global_step % self.every_n_steps == 0
+        if batch_idx == 0 or due:
+            self._examples = []
+            self._collect(trainer, pl_module, batch, predict=False)
+            self._publish(trainer, pl_module, "train")
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._examples = []
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        self._collect(trainer, pl_module, batch, predict=True)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._publish(trainer, pl_module, "test" if trainer.testing else "eval")
+
+    on_test_start = on_validation_start
+    on_test_batch_end = on_validation_batch_end
+    on_test_epoch_end = on_validation_epoch_end
+
+    def _collect(self, trainer: Trainer, module: Any, batch: Any, predict: bool) -> None:
+        wanted = self.num_examples - len(self._examples)
+        rehearsal = trainer.sanity_checking or trainer.fast_dev_run  # type: ignore[attr-defined]
+        if wanted < 1 or rehearsal or not trainer.is_global_zero:
+            return
+        if isinstance(module, DrawsPictures):
+            with torch.no_grad(), globals_kept(), trainer.precision_plugin.forward_context():
+                self._examples += module.pictures(batch, wanted, predict)
+
+    def _publish(self, trainer: Trainer, module: Any, prefix: str) -> None:
+        examples, self._examples = self._examples, []
+        if not examples:
+            return
+        sheets = {}
+        for name in examples[0]:
+            caption = "" if name == "image_input" else module.picture_caption
+            sheets[name] = sheet([{name: example[name]} for example in examples], caption)
+        if len(sheets) > 1:
+            sheets["reconstruction"] = sheet(examples, module.picture_caption)
+        # Outside a fit the step says nothing about the weights, which may come from an export.
+        step = f"-{trainer.global_step:07}" if trainer.state.fn == "fit" else ""
+        for name, image in sheets.items():
+            path = Path(trainer.default_root_dir, "images", f"{prefix}_{name}{step}.png")
+            with _files.replacing(path) as partial:
+                image.save(partial, "PNG")
+            with globals_kept():
+                _send(trainer, f"{prefix}_{name}", image)
+        if len(sheets) > 1 and not step:
+            log.info(f"the pictures are in {path}")
+
+
+def _send(trainer: Trainer, name: str, image: Image.Image) -> None:
+    for logger in trainer.loggers:
+        if isinstance(logger, WandbLogger):
+            logger.log_image(name, [image], step=trainer.global_step)
+        elif isinstance(logger, TensorBoardLogger):
+            pixels = np.asarray(image)
+            logger.experiment.add_image(name, pixels, trainer.global_step, dataformats="HWC")

@@ -1,0 +1,157 @@
+"""Photos, cropped and masked for `PixelMAEModule`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from PIL import Image
+
+from relit._batches import PixelBatch
+from relit._errors import RelitError
+from relit._handshake import DataOffer, PixelAnswer
+from relit._masking import masked_count, uniform_mask
+from relit._photos import centre_crop, random_crop
+from relit._screenshots import in_channels_of
+from relit.datamodules._files import find_files, format_suffix, list_files
+from relit.datamodules._hub import load_named_dataset
+from relit.datamodules._patch_batches import collate_patches
+from relit.datamodules._preparation import Preparation
+from relit.datamodules._records import required
+from relit.datamodules._sources import read_records, source_signature
+from relit.datamodules._stored_images import (
+    IMAGE_COLUMNS,
+    load_image,
+    located,
+    stored_image,
+    without_repeat,
+)
+from relit.datamodules.base import BaseDataModule
+from relit.models.pixel import PixelMAEConfig
+from relit.patches import patchify
+
+_SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".png",
+    ".webp",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".avif",
+    ".ppm",
+    ".pgm",
+)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class ImageDataModule(BaseDataModule):
+    """Folders of images, or records with an `image`. They are turned upright and made RGB.
+
+    Args:
+        mask_ratio: The share of patches hidden from the encoder.
+        crop_area: The least and the greatest share of an image that a training crop keeps.
+        flip: The chance of mirroring a training image.
+        eval_crop: The share of the shorter side that is kept, in the centre, outside training.
+    """
+
+    mask_ratio: float = 0.75
+    crop_area: tuple[float, float] = (0.2, 1.0)
+    flip: float = 0.5
+    eval_crop: float = 0.875
+
+    _fields = ("image",)
+
+    def _negotiate(self, preparation: Preparation) -> None:
+        offer = self._model.pixels
+        if offer is not None and (offer.task != "reconstruct" or offer.config.text_decoder):
+            raise RelitError(
+                "photos have no text or labels: use PixelMAEModule with text_decoder: false"
+            )
+        default = PixelMAEConfig(image_height=224, image_width=224, text_decoder=False)
+        self._config = default if offer is None else offer.config
+        if not 0 <= self.flip <= 1:
+            raise RelitError(f"flip must be from 0 to 1, not {self.flip}")
+        if not masked_count(self._config.num_patches, self.mask_ratio):
+            raise RelitError("mask_ratio is 0, which leaves nothing to reconstruct")
+        for split in ("train", "val"):  # So that a bad option shows here, not in a worker.
+            self._crop(Image.new("RGB", (8, 8)), np.random.default_rng(0), split)
+
+    def _signature(self, split: str) -> Any:
+        source = getattr(self, split)
+        return source_signature(_image_locations(source, split) or source, name=split)
+
+    def _read(self, split: str) -> Iterator[tuple[str, dict[str, Any]]]:
+        source = getattr(self, split)
+        if locations := _image_locations(source, split):
+            return ((located(path), {"file": path}) for path in find_files(locations, _SUFFIXES))
+        if isinstance(source, str | Path):
+            source = load_named_dataset(source, split) or source
+        if isinstance(source, list | tuple):
+            source = [{"image": x} if isinstance(x, Image.Image | bytes) else x for x in source]
+        elif hasattr(source, "cast_column"):
+            source = _undecoded(source)
+        return read_records(source, fields=self._fields, columns=self.columns, name=split)
+
+    def _record_schema(self) -> pa.Schema:
+        return pa.schema(IMAGE_COLUMNS)
+
+    def _parse(self, record: dict[str, Any], labelled: bool) -> dict[str, Any]:
+        if record.keys() != {"file"}:
+            return stored_image(required(record, "image"))
+        try:
+            # Only the origin holds the path, so that a folder may move between restarts.
+            return stored_image(record["file"]) | {"image_path": None}
+        except RelitError as error:
+            raise without_repeat(error, located(record["file"])) from None
+
+    def _settings(self) -> dict[str, Any]:
+        names = ("mask_ratio", "flip", "eval_crop")
+        return {name: getattr(self, name) for name in names} | {"crop_area": list(self.crop_area)}
+
+    def _transform(self, example: Any, rng: np.random.Generator, split: str) -> dict[str, Any]:
+        if not (example["image"] or example["image_path"]):
+            example = example | {"image_path": example["origin"]}
+        patches = patchify(self._crop(load_image(example), rng, split), self._config.patch_size)
+        mask = uniform_mask(len(patches), self.mask_ratio, rng)
+        return {"patches": patches, "patch_mask": mask, "tokens": []}
+
+    def _crop(self, image: Image.Image, rng: np.random.Generator, split: str) -> np.ndarray:
+        image = in_channels_of(self._config, image)
+        size = self._config.image_height, self._config.image_width
+        if split == "train":
+            return random_crop(image, size, rng, self.crop_area, flip=self.flip)
+        return centre_crop(image, size, self.eval_crop)
+
+    def _collate(self, examples: list[dict[str, Any]], split: str) -> PixelBatch:
+        return {"inputs": collate_patches(examples, self._config, self.collator)}
+
+    def _count(self, batch: PixelBatch) -> dict[str, int]:
+        return self._config.counts(batch["inputs"])
+
+    def _answer(self) -> DataOffer:
+        return DataOffer(pixels=PixelAnswer(photo_mask_ratio=self.mask_ratio))
+
+
+def _image_locations(source: Any, split: str) -> list[Path | str]:
+    """The source's places if they hold image files, rather than records."""
+    places = source if isinstance(source, list | tuple) else [source]
+    if not all(isinstance(place, str | Path) for place in places):
+        return []
+    if any(load_named_dataset(place, split) is not None for place in places):
+        return []
+    files = (file for place in places for file in list_files(place, None)[0])
+    return list(places) if any(format_suffix(file) in _SUFFIXES for file in files) else []
+
+
+def _undecoded(dataset: Any) -> Any:
+    """Keep a data set's images as their files' bytes, which are far smaller than their pixels."""
+    import datasets
+
+    for name, feature in dataset.features.items():
+        if isinstance(feature, datasets.Image):
+            dataset = dataset.cast_column(name, datasets.Image(decode=False))
+    return dataset

@@ -1,0 +1,246 @@
+"""Text drawn as images, for all three pixel modules."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from PIL import Image
+
+from relit import _stored
+from relit._batches import PixelBatch
+from relit._errors import RelitError
+from relit._handshake import DataOffer, PixelAnswer, PixelOffer
+from relit._labels import LabelSet
+from relit._log import log
+from relit._masking import SPAN_WEIGHTS, masked_count, span_mask
+from relit._screenshots import in_channels_of, on_white_page, portable, renderer_for
+from relit.datamodules import _pydoc, _screenshot_records, _shortfalls
+from relit.datamodules._label_sets import choose_labels
+from relit.datamodules._patch_batches import collate_patches
+from relit.datamodules._preparation import Preparation
+from relit.datamodules._screenshot_maker import ScreenshotMaker
+from relit.datamodules._sources import read_records
+from relit.datamodules._stored_images import load_image
+from relit.datamodules.base import BaseDataModule
+from relit.models.pixel import PixelMAEConfig
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class ScreenshotDataModule(BaseDataModule):
+    """Records with `text`, `tokens` or a ready `image`; to fine-tune, also a `label`.
+
+    A record may add `text_pair`, `font_size` and `patch_mask`. The module decides the task and the
+    image's size. The source "pydoc:topics" is Python's own language reference.
+
+    Args:
+        rendering: Arguments of `TextRenderer`, such as {font_size: 8}. The others are those that
+            the model was trained with.
+        max_length: Pre-training cuts a record into examples of up to this many tokens: 256 by
+            default, and 512 for `PixelLMModule`.
+        text_mask_ratio: The share of tokens drawn as <mask>; 0.25 to pre-train a text decoder.
+        patch_mask_ratio: The share of patches hidden in spans; 0.1 to pre-train `PixelMAEModule`.
+        span_weights: The relative chances of spans of 1, 2 and more patches.
+        drawn_tokens: For `PixelLMModule`, how many of an example's tokens are drawn. 0 gives the
+            text-only baseline.
+        sequence_length: For `PixelLMModule`, the positions that image and text take together.
+        unscored_tokens: For `PixelLMModule`, how many leading text tokens are only context.
+        classes: The labels, in order; by default those of the training data, sorted.
+        regression: Labels are scores; by default, if all are numbers and some are not whole.
+        label_words: What the text decoder should write for each class, as in {0: bad, 1: good}.
+    """
+
+    rendering: dict[str, Any] | None = None
+    max_length: int | None = None
+    text_mask_ratio: float | None = None
+    patch_mask_ratio: float | None = None
+    span_weights: tuple[float, ...] = SPAN_WEIGHTS
+    drawn_tokens: int = 256
+    sequence_length: int = 768
+    unscored_tokens: int = 0
+    classes: list[Any] | None = None
+    regression: bool | None = None
+    label_words: dict[Any, Any] | None = None
+
+    _fields = _screenshot_records.FIELDS
+    _label_fields = ("label",)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._report = _shortfalls.ShortfallReport()
+        if self.max_length is not None and self.max_length < 1:
+            raise RelitError(f"max_length must be at least 1, not {self.max_length}")
+        if min(self.drawn_tokens, self.unscored_tokens) < 0:
+            raise RelitError("drawn_tokens and unscored_tokens must be at least 0")
+        # Trying them makes a bad ratio or weight show here, not in a worker.
+        masked_count(1, self.text_mask_ratio or 0)
+        span_mask(1, self.patch_mask_ratio or 0, np.random.default_rng(0), self.span_weights)
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        trainer = self.trainer
+        if trainer and not trainer.sanity_checking and not batch.get("filler"):
+            stage = trainer.state.stage
+            self._report.add(stage.dataloader_prefix or "" if stage else "", batch["shortfalls"])
+        return batch
+
+    def teardown(self, stage: str) -> None:
+        self._report.close()
+
+    def _negotiate(self, preparation: Preparation) -> None:
+        default = PixelMAEConfig(text_decoder=self._tokenizer is not None)
+        offer = self._model.pixels or PixelOffer("reconstruct", default)
+        task, config = offer.task, offer.config
+        self._fine_tuning = task in ("generate", "classify")
+        masks = task == "reconstruct"
+        if not masks and (self.text_mask_ratio or self.patch_mask_ratio):
+            raise RelitError("only PixelMAEModule's pre-training masks; leave the mask ratios out")
+        if task == "continue" or config.text_decoder or self.text_mask_ratio:
+            self._require_tokenizer()
+        in_channels_of(config, Image.new("RGB", (1, 1)))
+        max_length = self.max_length or (512 if task == "continue" else 256)
+        self._check_room(task, config, max_length)
+        text_ratio = 0.25 if masks and config.text_decoder else 0.0
+        patch_ratio = 0.1 if masks else 0.0
+        self._maker = ScreenshotMaker(
+            task=task,
+            config=config,
+            renderer=renderer_for(config, self.rendering or {}, prefix=task != "continue"),
+            tokenizer=self._tokenizer,
+            labels=self._choose_labels(config, preparation) if self._fine_tuning else None,
+            max_length=max_length,
+            text_mask_ratio=text_ratio if self.text_mask_ratio is None else self.text_mask_ratio,
+            patch_mask_ratio=patch_ratio
+            if self.patch_mask_ratio is None
+            else self.patch_mask_ratio,
+            span_weights=self.span_weights,
+            drawn_tokens=self.drawn_tokens,
+            sequence_length=self.sequence_length,
+            unscored_tokens=self.unscored_tokens,
+        )
+
+    def _check_room(self, task: str, config: Any, max_length: int) -> None:
+        name, needed = "max_length", max_length
+        if task == "continue":
+            name, needed = "sequence_length", self.sequence_length
+            if needed <= (image := config.image_positions if self.drawn_tokens else 1):
+                raise RelitError(f"sequence_length is {needed}, but the image alone takes {image}")
+        limit = self._model.max_positions
+        if not self._fine_tuning and limit is not None and needed > limit:
+            raise RelitError(f"{name} is {needed}, but the model has only {limit} positions")
+
+    def _choose_labels(self, config: Any, preparation: Preparation) -> LabelSet:
+        own = config.label_set and LabelSet(**config.label_set)
+        fitting = self.trainer is None or self.trainer.state.fn == "fit"
+        reads = self._has("train") and (fitting or own is None)
+        training = preparation.records("train").dataset if reads else None
+        return choose_labels(own, training, self.classes, self.regression, self.label_words)
+
+    def _signature(self, split: str) -> Any:
+        is_pydoc = self._is_pydoc(split)
+        return [_pydoc.paragraphs() if is_pydoc else super()._signature(split), self._fine_tuning]
+
+    def _read(self, split: str) -> Iterator[tuple[str, dict[str, Any]]]:
+        if not self._is_pydoc(split):
+            return super()._read(split)
+        records = [{"text": text} for text in _pydoc.paragraphs()]
+        return read_records(records, fields=self._fields, name=_pydoc.SOURCE)
+
+    def _is_pydoc(self, split: str) -> bool:
+        return isinstance(source := getattr(self, split), str) and source == _pydoc.SOURCE
+
+    def _record_schema(self) -> pa.Schema:
+        return pa.schema(_screenshot_records.COLUMNS)
+
+    def _parse(self, record: dict[str, Any], labelled: bool) -> dict[str, Any] | None:
+        # Predictions are matched to records by their order, so none may be skipped.
+        keep_blank = self._fine_tuning and not labelled
+        return _screenshot_records.parse(record, self._fine_tuning and labelled, keep_blank)
+
+    def _settings(self) -> dict[str, Any]:
+        maker = self._maker
+        names = ["task", "max_length", "text_mask_ratio", "patch_mask_ratio", "span_weights"]
+        if maker.task == "continue":
+            names += ["drawn_tokens", "sequence_length", "unscored_tokens"]
+        return {name: _stored.plain(getattr(maker, name)) for name in names} | {
+            "patch_size": maker.config.patch_size,
+            "rendering": portable(maker.renderer.settings()),
+            "labels": maker.labels and maker.labels.stored(),
+        }
+
+    def _example_schema(self, split: str) -> pa.Schema:
+        return pa.schema(_screenshot_records.COLUMNS | {"origin": pa.string()})
+
+    def _encode(
+        self, records: list[dict[str, Any]], split: str, notes: Counter[str]
+    ) -> Iterator[dict[str, Any]]:
+        for record in records:
+            try:
+                self._check(record)
+            except RelitError as error:
+                raise RelitError(f"{record['origin']}: {error}") from None
+            if record["patch_mask"] is not None and self._maker.task != "reconstruct":
+                notes["patch masks were ignored, as this task masks nothing"] += 1
+                record = record | {"patch_mask": None}
+            yield from (record | piece for piece in self._pieces(record))
+
+    def _check(self, record: dict[str, Any]) -> None:
+        maker, tokens, mask = self._maker, record["tokens"], record["patch_mask"]
+        if tokens is not None and max(tokens, default=0) >= (
+            size := len(self._require_tokenizer())
+        ):
+            raise RelitError(f"the token id {max(tokens)} is outside the tokenizer's {size:,}")
+        if mask is not None and len(mask) != (patches := maker.config.num_patches):
+            raise RelitError(f"patch_mask has {len(mask)} entries, but the image has {patches}")
+        if record["font_size"] is not None:
+            maker.renderer.draw("", record["font_size"])
+        if record["image_hash"]:
+            on_white_page(maker.config, load_image(record | {"origin": None}))
+        # A text decoder can write an answer that training never showed it.
+        labels = maker.labels
+        if labels and record["label"] and (maker.task == "classify" or labels.classes is None):
+            labels.target(record["label"])
+
+    def _pieces(self, record: dict[str, Any]) -> Iterable[dict[str, Any]]:
+        maker, text = self._maker, record["text"]
+        if self._fine_tuning:
+            return [{}]
+        if record["image_hash"]:
+            return [{"tokens": maker.encode(text)} if text and maker.tokenizer else {}]
+        if text is None:
+            return _screenshot_records.token_pieces(record["tokens"], maker.max_length)
+        if maker.tokenizer is None:
+            return _screenshot_records.fitting_pieces(text, maker.renderer, record["font_size"])
+        return _screenshot_records.text_pieces(text, maker.tokenizer, maker.max_length)
+
+    def _transform(self, example: Any, rng: np.random.Generator, split: str) -> dict[str, Any]:
+        return self._maker(example, rng)
+
+    def _collate(self, examples: list[dict[str, Any]], split: str) -> PixelBatch:
+        maker = self._maker
+        lost = _shortfalls.total(example["shortfalls"].plain() for example in examples)
+        batch: PixelBatch = {
+            "inputs": collate_patches(examples, maker.config, self.collator),
+            "shortfalls": lost.plain(),
+        }
+        if maker.labels is not None and split != "predict":
+            batch["true_labels"] = [example["label"] for example in examples]
+            if maker.task == "classify":
+                batch["labels"] = torch.tensor(list(map(maker.labels.target, batch["true_labels"])))
+        return batch
+
+    def _count(self, batch: PixelBatch) -> dict[str, int]:
+        if self._maker.task == "classify":
+            return {"loss": batch["inputs"].num_examples}
+        return self._maker.config.counts(batch["inputs"])
+
+    def _answer(self) -> DataOffer:
+        maker, rendering = self._maker, self._maker.renderer.settings()
+        if maker.config.rendering is not None:
+            changes = _stored.differences(portable(maker.config.rendering), portable(rendering))
+            if changes:
+                log.warning(f"the model learnt from other pixels: {'; '.join(changes)}")
+        labels = maker.labels and maker.labels.stored()
+        return DataOffer(self._tokenizer, pixels=PixelAnswer(rendering, labels))

@@ -1,0 +1,135 @@
+"""Classes or a score from a screenshot."""
+
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from relit._batches import PixelBatch
+from relit._errors import RelitError
+from relit._handshake import DataOffer, ModelOffer
+from relit._labels import LabelSet
+from relit.lit_modules import _pixel
+from relit.lit_modules._evaluation import Evaluated, Summary, scores
+from relit.lit_modules._losses import Term
+from relit.lit_modules._optimizer import OptimizerFactory
+from relit.lit_modules.base import BaseModule
+from relit.metrics._labels import class_scores, score_correlation
+from relit.models.loading import Pretrained, TokenizerSource
+from relit.models.pixel import PixelClassifier, PixelMAE
+from relit.models.pixel.building import build_classifier, classifier_on
+from relit.models.pixel.pictures import pictures
+
+
+class PixelClassifierModule(BaseModule):
+    """The encoder of a `PixelMAEModule` with a head for the data's classes, or for its scores.
+
+    Args:
+        pretrained: An export or a ViT-MAE, by folder or hub name; a ready network; or a config,
+            to start from scratch.
+        lr: The peak learning rate.
+        weight_decay: Applied to all but biases and normalisation weights.
+        optimizer: Any torch optimiser; AdamW by default. It is given `lr` and `weight_decay`.
+        tokenizer: Needed only for records that give `tokens`; the one beside `pretrained`.
+        pooling: Read "cls", or the "mean" of the attended positions. By default a fine-tuned
+            model's own, or else "cls".
+        settings: Fields of the network's config to change, such as {hidden_dropout_prob: 0}.
+        label_smoothing: The share of each target that training spreads over the classes.
+        metrics: More metrics by name, each updated with (logits or scores, targets) as tensors.
+    """
+
+    picture_caption = ""
+
+    def __init__(
+        self,
+        pretrained: Pretrained,
+        lr: float = 5e-5,
+        weight_decay: float = 0.0,
+        optimizer: OptimizerFactory | None = None,
+        *,
+        tokenizer: TokenizerSource | None = None,
+        pooling: Literal["cls", "mean"] | None = None,
+        settings: dict[str, Any] | None = None,
+        label_smoothing: float = 0.0,
+        metrics: dict[str, Metric] | None = None,
+    ) -> None:
+        super().__init__(lr, weight_decay, optimizer)
+        _pixel.check_loss_options(self._loss_weights, label_smoothing)
+        if pooling not in ("cls", "mean", None):
+            raise RelitError(f"pooling must be cls or mean, not {pooling!r}")
+        self.label_smoothing = label_smoothing
+        self._metrics = metrics or {}
+        if isinstance(pretrained, PixelMAE):
+            pretrained = classifier_on(pretrained)
+        if isinstance(pretrained, nn.Module):
+            _pixel.require_kind(pretrained, PixelClassifier, settings)
+        changes, words = _pixel.starting_point(pretrained, tokenizer, settings)
+        self._adopt(pretrained, words or tokenizer, partial(build_classifier, settings=changes))
+        self.model.config.pooling = pooling or self.model.config.pooling
+
+    def forward(self, batch: PixelBatch) -> Tensor:
+        """Logits, [examples, classes], or scores, [examples, 1]."""
+        return self.model(_pixel.inputs(batch, with_text=False))
+
+    def pictures(self, batch: PixelBatch, limit: int, predict: bool) -> list[dict[str, Any]]:
+        """What `ImageLogger` draws: only the input."""
+        return pictures(self.model, _pixel.inputs(batch, with_text=False), limit, predict)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        config, saved = self.model.config, _pixel.saved_config(checkpoint)
+        config.rendering = config.rendering or saved.get("rendering")
+        self._use_labels(config.label_set or saved.get("label_set"))
+
+    def _offer(self) -> ModelOffer:
+        return _pixel.offer(self, "classify")
+
+    def _accept(self, offer: DataOffer) -> None:
+        self._use_labels(_pixel.accept(self, offer).label_set)
+
+    def _use_labels(self, labels: dict[str, Any] | None) -> None:
+        if labels is None:
+            return
+        own = self.model.config.label_set
+        if own is None or own["classes"] != labels["classes"]:
+            self.model.start_output_layer(labels["classes"])
+        self.model.config.label_set = labels
+
+    def _loss_terms(self, batch: PixelBatch) -> dict[str, Term]:
+        return {"loss": Term(*self.model.loss(self(batch), batch["labels"], self.label_smoothing))}
+
+    def _evaluate(self, batch: PixelBatch, split: str) -> Evaluated:
+        logits = self(batch)
+        if "labels" not in batch:
+            return Evaluated({}, [(row, None) for row in logits.tolist()])
+        loss = Term(*self.model.loss(logits, batch["labels"]))
+        outputs = zip(logits.tolist(), batch["labels"].tolist(), strict=True)
+        return Evaluated({"loss": loss}, list(outputs))
+
+    def _summarize(self, means: dict[str, float], outputs: list[Any], split: str) -> Summary:
+        if not outputs:
+            return Summary(means)
+        rows, targets = zip(*outputs, strict=True)
+        logits, config = torch.tensor(rows), self.model.config
+        names = [config.id2label[index] for index in range(config.num_labels)]
+        if len(names) == 1:
+            logits = logits.squeeze(1)
+            written = [{"prediction": score} for score in logits.tolist()]
+        else:
+            labels = _pixel.label_set(config) or LabelSet(names, {}, numeric=False)
+            chances, best = logits.softmax(dim=1).max(dim=1)
+            said = [names[index] for index in best.tolist()]
+            written = [
+                {"prediction": labels.raw(label), "probability": chance}
+                for label, chance in zip(said, chances.tolist(), strict=True)
+            ]
+        files = {"predictions.jsonl": written}
+        if None in targets:
+            return Summary(means, files)
+        if len(names) == 1:
+            found = score_correlation(logits.tolist(), targets)
+        else:
+            found = class_scores(said, [names[index] for index in targets], names)
+        return Summary(means | found | scores(self._metrics, logits, torch.tensor(targets)), files)

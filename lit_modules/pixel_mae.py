@@ -1,0 +1,191 @@
+"""Masked reconstruction of screenshots and photos, and fine-tuning that writes the answer."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from PIL import Image
+from torch import nn
+from torchmetrics import Metric
+
+from relit._batches import PixelBatch
+from relit._errors import RelitError
+from relit._handshake import DataOffer, ModelOffer
+from relit._labels import LabelSet, as_number
+from relit._photos import ImageSource
+from relit.lit_modules import _pixel
+from relit.lit_modules._evaluation import Evaluated, Summary, scores
+from relit.lit_modules._losses import Term
+from relit.lit_modules._optimizer import OptimizerFactory
+from relit.lit_modules.base import BaseModule
+from relit.metrics._labels import class_scores, score_correlation
+from relit.models.loading import Pretrained, TokenizerSource
+from relit.models.pixel import PixelMAE, export_vit_mae, vit_mae_obstacle
+from relit.models.pixel.building import build_mae
+from relit.models.pixel.pictures import caption, pictures
+
+
+class PixelMAEModule(BaseModule):
+    """An encoder of patches, with decoders that redraw the masked ones and write the text.
+
+    Args:
+        pretrained: An export or a ViT-MAE, by folder or hub name; or a config, to start from
+            scratch, such as {model_type: relit_pixel_mae}.
+        lr: The peak learning rate.
+        weight_decay: Applied to all but biases and normalisation weights.
+        optimizer: Any torch optimiser; AdamW by default. It is given `lr` and `weight_decay`.
+        tokenizer: A name, a folder, a tokenizer or "bytes"; the one beside `pretrained` by
+            default. A new text decoder takes its vocabulary.
+        task: "reconstruct" pre-trains. "generate" drops the image decoder and the masks, and
+            trains the text decoder to write each record's `label`.
+        settings: Fields of the network's config to change, such as {hidden_dropout_prob: 0}.
+        mae_weight: Of the squared error on masked patches.
+        text_weight: Of the text decoder's cross-entropy.
+        dice_weight: Of the Dice loss on the ink of masked patches, which is logged in any case.
+        label_smoothing: The share of each text target that training spreads over the vocabulary.
+        max_new_tokens: The longest generated answer, its end token included.
+        metrics: More metrics by name, each updated with (generated texts, target texts).
+    """
+
+    def __init__(
+        self,
+        pretrained: Pretrained,
+        lr: float = 1.5e-4,
+        weight_decay: float = 0.05,
+        optimizer: OptimizerFactory | None = None,
+        *,
+        tokenizer: TokenizerSource | None = None,
+        task: Literal["reconstruct", "generate"] = "reconstruct",
+        settings: dict[str, Any] | None = None,
+        mae_weight: float = 1.0,
+        text_weight: float = 1.0,
+        dice_weight: float = 0.0,
+        label_smoothing: float = 0.0,
+        max_new_tokens: int = 32,
+        metrics: dict[str, Metric] | None = None,
+    ) -> None:
+        super().__init__(lr, weight_decay, optimizer)
+        if task not in ("reconstruct", "generate"):
+            raise RelitError(f"task must be reconstruct or generate, not {task!r}")
+        if max_new_tokens < 1:
+            raise RelitError(f"max_new_tokens must be at least 1, not {max_new_tokens}")
+        if metrics and task != "generate":
+            raise RelitError("metrics score generated answers, so they need task: generate")
+        self.task, self.max_new_tokens = task, max_new_tokens
+        self.label_smoothing = label_smoothing
+        self._metrics = metrics or {}
+        self._photo_mask_ratio = 0.75
+        if isinstance(pretrained, nn.Module):
+            _pixel.require_kind(pretrained, PixelMAE, settings)
+        changes, words = _pixel.starting_point(pretrained, tokenizer, settings)
+        if task == "generate":
+            changes |= {"image_decoder": False, "text_decoder": True}
+        build = partial(build_mae, settings=changes, tokenizer=words)
+        self._adopt(pretrained, words or tokenizer, build)
+
+        config = self.model.config
+        if task == "generate" and (config.image_decoder or not config.text_decoder):
+            raise RelitError("to generate, a ready network needs a text decoder and no other")
+        pixel_weights = {"mae_loss": mae_weight, "dice_loss": dice_weight}
+        self._loss_weights = pixel_weights if config.image_decoder else {}
+        self._loss_weights |= {"text_loss": text_weight} if config.text_decoder else {}
+        _pixel.check_loss_options(self._loss_weights, label_smoothing)
+        self.picture_caption = caption(config)
+
+    def forward(self, batch: PixelBatch) -> dict[str, Term]:
+        """Each unweighted loss, as its sum over the batch and the number of things summed."""
+        smoothing = self.label_smoothing if self.training else 0.0
+        return _pixel.terms(self.model(_pixel.inputs(batch), smoothing))
+
+    def reconstruct(
+        self, text_or_image: str | ImageSource, mask_ratio: float | None = None, seed: int = 0
+    ) -> Image.Image:
+        """Mask some patches, and draw the input together with the model's predictions.
+
+        Args:
+            text_or_image: A text, a PIL image, or an image's `Path` or bytes. For a photo model a
+                string is a path too.
+            mask_ratio: The share of patches to hide; 0.1 of a text and 0.75 of a photo by default.
+            seed: Decides which.
+        """
+        return _pixel.reconstruct(self.model, text_or_image, mask_ratio, seed)
+
+    def pictures(self, batch: PixelBatch, limit: int, predict: bool) -> list[dict[str, Any]]:
+        """What `ImageLogger` draws."""
+        return pictures(self.model, _pixel.inputs(batch), limit, predict)
+
+    def on_predict_start(self) -> None:
+        if self.task != "generate":
+            raise RelitError("pre-training predicts nothing; use validate, or set task: generate")
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        config, saved = self.model.config, _pixel.saved_config(checkpoint)
+        config.rendering = config.rendering or saved.get("rendering")
+        config.label_set = config.label_set or saved.get("label_set")
+
+    def _offer(self) -> ModelOffer:
+        return _pixel.offer(self, self.task)
+
+    def _accept(self, offer: DataOffer) -> None:
+        answer = _pixel.accept(self, offer)
+        self.model.config.label_set = answer.label_set
+        if answer.photo_mask_ratio is not None:
+            self._photo_mask_ratio = answer.photo_mask_ratio
+
+    def _write_export(self, folder: Path) -> None:
+        config = self.model.config
+        if config.rendering or config.text_decoder or vit_mae_obstacle(config):
+            super()._write_export(folder)
+        else:
+            export_vit_mae(self.model, folder, self._photo_mask_ratio)
+
+    def _loss_terms(self, batch: PixelBatch) -> dict[str, Term]:
+        return self(batch)
+
+    def _evaluate(self, batch: PixelBatch, split: str) -> Evaluated:
+        terms = {} if split == "predict" else self(batch)
+        if self.task != "generate":
+            return Evaluated(terms)
+        answers = self.model.generate(_pixel.inputs(batch), self.max_new_tokens)
+        references = batch.get("true_labels", [None] * len(answers))
+        return Evaluated(terms, list(zip(answers, references, strict=True)))
+
+    def _summarize(self, means: dict[str, float], outputs: list[Any], split: str) -> Summary:
+        if not outputs or self.tokenizer is None:
+            return Summary(means)
+        labels = _pixel.label_set(self.model.config) or LabelSet([], {}, numeric=False)
+        answers, references = zip(*outputs, strict=True)
+        texts = [self._text(answer) for answer in answers]
+        if labels.classes is None:
+            said = [None if as_number(text) is None else text for text in texts]
+        else:
+            known = {*labels.classes, *filter(None, references)}
+            # Through the tokenizer, which may change a word's case or spacing.
+            label_of = {self._as_written(labels.word(label)): label for label in sorted(known)}
+            said = [label_of.get(text) for text in texts]
+        rows = [
+            {"prediction": None if label is None else labels.raw(label), "text": text}
+            for label, text in zip(said, texts, strict=True)
+        ]
+        files = {"predictions.jsonl": rows}
+        if None in references:
+            return Summary(means, files)
+        if labels.classes is None:
+            numbers = [None if text is None else float(text) for text in said]
+            found = score_correlation(numbers, [float(label) for label in references])
+        else:
+            found = class_scores(said, references, labels.classes)
+        cut = sum(answer[-1] != self.model.config.eos_token_id for answer in answers)
+        found["unrecognised"] = 100 * said.count(None) / len(said)
+        found["hit_limit"] = 100 * cut / len(said)
+        targets = [labels.word(label) for label in references]
+        return Summary(means | found | scores(self._metrics, texts, targets), files)
+
+    def _text(self, ids: list[int]) -> str:
+        ended = ids[-1:] == [self.model.config.eos_token_id]
+        return self.tokenizer.decode(ids[:-1] if ended else ids).strip()
+
+    def _as_written(self, word: str) -> str:
+        ids = self.tokenizer.encode(word, add_special_tokens=False, split_special_tokens=True)
+        return self._text(ids)

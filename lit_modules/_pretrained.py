@@ -1,6 +1,7 @@
 """A module's network and tokenizer: where they come from, and how they are stored."""
 
 import inspect
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any, Self
@@ -9,7 +10,7 @@ import torch
 from lightning import LightningModule
 from safetensors.torch import load_model, save_model
 from torch import nn
-from transformers import PretrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
 from transformers.utils import CONFIG_NAME
 
 from relit import _stored
@@ -71,6 +72,8 @@ class PretrainedModule(LightningModule):
             source = loading.resolve(pretrained)
         # from_pretrained returns a network in eval mode, and Lightning would leave it so.
         self.model = (source if isinstance(source, nn.Module) else build(source)).train()
+        if stored is not None and (generation := stored.get("generation")):
+            self.model.generation_config = GenerationConfig.from_dict(json.loads(generation))
         self.tokenizer = None
         self._tokenizer_files: dict[str, bytes] = {}
         if stored is not None and stored["tokenizer"]:
@@ -103,8 +106,10 @@ class PretrainedModule(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         _stored.stamp(checkpoint)
         rebuildable = isinstance(self.model, PreTrainedModel)
+        generation = getattr(self.model, "generation_config", None)
         checkpoint["relit_blueprint"] = loading.Blueprint(
             config=self.model.config.to_json_string(use_diff=False) if rebuildable else None,
+            generation=generation.to_json_string() if generation is not None else None,
             tokenizer=self._tokenizer_files,
         )
         checkpoint["relit_objects"] = self._objects

@@ -2,55 +2,12 @@
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from relit import RelitError
 from relit.models.generation import DEFAULT_MAX_NEW_TOKENS, checked_settings, generate
+from tests.tiny_seq2seq import END, SHAPES, alone, network
 
-END = 2
-SHAPES = {
-    "gpt2": {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 32, "initializer_range": 0.5},
-    "llama": {
-        "hidden_size": 16,
-        "intermediate_size": 16,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-        "initializer_range": 0.5,
-    },
-    "t5": {
-        "d_model": 16,
-        "d_kv": 8,
-        "d_ff": 16,
-        "num_layers": 1,
-        "num_heads": 2,
-        "decoder_start_token_id": 0,
-        "initializer_factor": 3.0,
-    },
-    "bart": {
-        "d_model": 16,
-        "init_std": 0.5,
-        **{f"{side}_layers": 1 for side in ("encoder", "decoder")},
-        **{f"{side}_attention_heads": 2 for side in ("encoder", "decoder")},
-        **{f"{side}_ffn_dim": 16 for side in ("encoder", "decoder")},
-    },
-}
 PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [4], [3, END, 9], [7, 7, 1, 4, 5], [11, 3, 3]]
-
-
-def network(kind):
-    torch.manual_seed(1)
-    config = AutoConfig.for_model(
-        kind, vocab_size=12, bos_token_id=1, eos_token_id=END, **SHAPES[kind]
-    )
-    auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-    return auto.from_config(config).eval()
-
-
-def alone(model, prompt, settings):
-    ids = torch.tensor([prompt])
-    out = model.generate(ids, attention_mask=torch.ones_like(ids), **settings)[0].tolist()
-    new = out[1 if model.config.is_encoder_decoder else len(prompt) :]
-    return new[:-1] if new[-1] == END else new
 
 
 @pytest.mark.parametrize("kind", SHAPES)

@@ -27,6 +27,7 @@ DEFAULT_MAX_NEW_TOKENS = 256
 _INHERITED_MAX_LENGTH = 20
 # Arguments of `generate` that a GenerationConfig does not hold.
 _CALL_ONLY = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
+_LENGTHS = (("max_length", "max_new_tokens"), ("min_length", "min_new_tokens"))
 _FIXED = {"num_return_sequences": 1, "return_dict_in_generate": False}
 # With these, transformers would take padding for text. By the value that turns each off:
 _READ_THE_SOURCE = {"encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1.0}
@@ -62,6 +63,12 @@ def checked_settings(settings: Mapping[str, Any] | None) -> dict[str, Any]:
         if counts and value is not None and not (isinstance(value, int) and value >= 1):
             raise RelitError(f"generation: {name} must be a whole number from 1, not {value!r}")
     return settings
+
+
+def overridden(settings: Mapping[str, Any], by: Mapping[str, Any]) -> dict[str, Any]:
+    """`settings | by`, where either way to state a length in `by` replaces both ways."""
+    replaced = {name: None for pair in _LENGTHS if set(pair) & set(by) for name in pair}
+    return {**settings, **replaced, **by}
 
 
 def generate(
@@ -124,11 +131,7 @@ def _merged(
         del own["max_length"]
     merged: dict[str, Any] = {"eos_token_id": getattr(tokenizer, "eos_token_id", None)}
     for layer in (defaults, own, settings):
-        # Either way to state a length replaces both ways in the layers below.
-        for pair in (("max_length", "max_new_tokens"), ("min_length", "min_new_tokens")):
-            if any(name in layer for name in pair):
-                merged |= dict.fromkeys(pair)
-        merged |= layer
+        merged = overridden(merged, layer)
     if merged.get("pad_token_id") is None or merged["pad_token_id"] < 0:
         merged["pad_token_id"] = (_as_list(merged["eos_token_id"]) or [0])[0]
     return merged | _FIXED

@@ -1,0 +1,154 @@
+"""Text to text: pairs of a source and a target."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from relit._batches import Seq2SeqBatch
+from relit._errors import RelitError
+from relit._handshake import DataOffer
+from relit._pairs import IGNORED, PairFormat, Tokens, measured
+from relit.datamodules import _pair_records
+from relit.datamodules._padding import padded
+from relit.datamodules._preparation import Preparation
+from relit.datamodules._sources import source_signature
+from relit.datamodules.base import BaseDataModule
+
+_TOKENS = {"source_ids": pa.list_(pa.int32()), "target_ids": pa.list_(pa.int32())}
+_FOR_SCORING = {
+    "source": pa.string(),
+    "references": pa.list_(pa.string()),
+    "source_truncated": pa.bool_(),
+    "target_truncated": pa.bool_(),
+}
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Seq2SeqDataModule(BaseDataModule):
+    """Records with `source` and `target`, or parallel files: {source: a.en, target: a.de}.
+
+    A record's `true_labels`, a text or a list, replaces its target as the metrics' references.
+    Fractions count different sources, so that no source is on both sides.
+
+    Args:
+        prefix: Put before each source, as in "summarize: ". By default, the one that the model
+            was exported with, if any.
+        separator: Put after the source, for decoder-only models; likewise, or else a newline.
+        max_source_length: Tokens kept of a source, all additions included; up to 512 by default.
+        max_target_length: Tokens of a target that the loss covers; up to 256 by default.
+        languages: The source's and the target's key in records like {translation: {en:, de:}}.
+    """
+
+    prefix: str | None = None
+    separator: str | None = None
+    max_source_length: int | None = None
+    max_target_length: int | None = None
+    languages: tuple[str, str] | None = None
+
+    _fields = ("source", "target", "true_labels", "translation")
+    _label_fields = ("target", "true_labels")
+    _group_field = "source"
+
+    def _negotiate(self, preparation: Preparation) -> None:
+        tokenizer, known = self._require_tokenizer(), self._model.pair_format
+        # With no module attached, batches take transformers' layout for encoder-decoders.
+        known = known or PairFormat.fitting(True, None)
+        self._format = PairFormat.fitting(
+            known.encoder_decoder,
+            self._model.max_positions,
+            prefix=known.prefix if self.prefix is None else self.prefix,
+            separator=known.separator if self.separator is None else self.separator,
+            max_source_length=self.max_source_length,
+            max_target_length=self.max_target_length,
+        )
+        self._format.check(tokenizer)
+
+    def _signature(self, split: str) -> Any:
+        if files := _pair_records.parallel_files(getattr(self, split), split):
+            return [source_signature(file) for file in files]
+        return [super()._signature(split), self.languages]
+
+    def _read(self, split: str) -> Iterator[tuple[str, dict[str, Any]]]:
+        files = _pair_records.parallel_files(getattr(self, split), split)
+        return _pair_records.read_parallel(files) if files else super()._read(split)
+
+    def _record_schema(self) -> pa.Schema:
+        return _pair_records.SCHEMA
+
+    def _parse(self, record: dict[str, Any], labelled: bool) -> dict[str, Any] | None:
+        return _pair_records.parse(record, labelled, self.languages)
+
+    def _settings(self) -> dict[str, Any]:
+        return asdict(self._format)
+
+    def _example_schema(self, split: str) -> pa.Schema:
+        return pa.schema(_TOKENS | ({} if split == "train" else _FOR_SCORING))
+
+    def _encode(
+        self, records: list[dict[str, Any]], split: str, notes: Counter[str]
+    ) -> Iterator[dict[str, Any]]:
+        tokenizer, labelled = self._tokenizer, split != "predict"
+        sources = self._format.sources(tokenizer, [record["source"] for record in records])
+        targets = [Tokens([], False)] * len(records)
+        if labelled:
+            targets = self._format.targets(tokenizer, [record["target"] for record in records])
+        # GPT-2 names its end token as the unknown one.
+        unknown = {tokenizer.unk_token_id} - {tokenizer.eos_token_id}
+        for record, source, target in zip(records, sources, targets, strict=True):
+            if not record["source"].strip() or (labelled and not record["target"].strip()):
+                # Outside training they stay, or scores would not be those of the whole set.
+                fate = "skipped" if split == "train" else "kept"
+                notes[f"pairs with an empty source or target, which were {fate}"] += 1
+                if split == "train":
+                    continue
+            for side, tokens in (("source", source), ("target", target)):
+                limit = f"max_{side}_length"
+                notes[f"{side}s cut to {limit} {getattr(self._format, limit)}"] += tokens.truncated
+                lacking = not unknown.isdisjoint(tokens.ids)
+                notes[f"{side}s with text that the tokenizer does not know"] += lacking
+            yield record | {
+                "source_ids": source.ids,
+                "target_ids": target.ids,
+                "source_truncated": source.truncated,
+                "target_truncated": target.truncated,
+            }
+
+    def _transform(self, example: Any, rng: np.random.Generator, split: str) -> Any:
+        return example if split == "train" else example | {"seed": int(rng.integers(2**63))}
+
+    def _collate(self, examples: list[dict[str, Any]], split: str) -> dict[str, Any]:
+        batch = {} if split == "predict" else self._teacher_forced(examples)
+        if split == "train":
+            return batch
+        about = {name: [example[name] for example in examples] for name in (*_FOR_SCORING, "seed")}
+        return batch | about | {"prompts": [np.array(e["source_ids"]) for e in examples]}
+
+    def _teacher_forced(self, examples: list[dict[str, Any]]) -> dict[str, Any]:
+        rows = []
+        for example in examples:
+            ids, labels = list(example["source_ids"]), list(example["target_ids"])
+            if not self._format.encoder_decoder:
+                ids, labels = ids + labels, [IGNORED] * len(ids) + labels
+            rows.append({"input_ids": ids, "attention_mask": [1] * len(ids), "labels": labels})
+        if self.collator is None:
+            pad = self._tokenizer.pad_token_id or 0
+            fill = {"input_ids": pad, "attention_mask": 0, "labels": IGNORED}
+            batch = {name: padded([row[name] for row in rows], fill[name]) for name in fill}
+            lengths = [len(row["input_ids"]) for row in rows]
+            counts = [len(example["target_ids"]) for example in examples]
+        else:
+            batch = dict(self.collator(rows))
+            if missing := sorted({"input_ids", "labels"} - set(batch)):
+                raise RelitError(f"the collator must return {' and '.join(missing)}")
+            lengths, counts = measured(batch, self._format.encoder_decoder)
+        return batch | {"lengths": lengths, "target_lengths": counts}
+
+    def _count(self, batch: Seq2SeqBatch) -> dict[str, int]:
+        return {"loss": sum(batch["target_lengths"])}
+
+    def _answer(self) -> DataOffer:
+        return replace(super()._answer(), pair_format=self._format)

@@ -1,0 +1,294 @@
+"""Text to text, with an encoder-decoder or a decoder-only model."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from torch import nn
+from torchmetrics import Metric
+from torchmetrics import text as torchmetrics_text
+from transformers import (
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    PretrainedConfig,
+)
+
+from relit._batches import Seq2SeqBatch
+from relit._errors import RelitError
+from relit._handshake import DataOffer, ModelOffer
+from relit._log import log
+from relit._pairs import PairFormat, measured
+from relit._seeds import derive
+from relit.lit_modules._evaluation import Evaluated, Summary, scores
+from relit.lit_modules._losses import Term
+from relit.lit_modules._optimizer import OptimizerFactory
+from relit.lit_modules._samples import log_samples
+from relit.lit_modules.base import BaseModule
+from relit.metrics.text import BLEU, ROUGE, ChrF, ExactMatch
+from relit.models import loading
+from relit.models.generation import checked_settings, generate, overridden
+from relit.models.loading import Pretrained, TokenizerSource
+from relit.models.token_losses import ScoredTokens
+from relit.models.unpadded_decoders import UnpaddedDecoder, UnpaddedEncoderDecoder
+
+_SCORERS = {"bleu": BLEU, "chrf": ChrF, "rouge": ROUGE, "exact_match": ExactMatch}
+# These take one reference for each prediction, not a list.
+_SINGLE_REFERENCE = (
+    torchmetrics_text.CharErrorRate,
+    torchmetrics_text.EditDistance,
+    torchmetrics_text.MatchErrorRate,
+    torchmetrics_text.WordErrorRate,
+    torchmetrics_text.WordInfoLost,
+    torchmetrics_text.WordInfoPreserved,
+)
+# In the network's config, so that it travels with checkpoints and exports.
+_FORMAT_KEY = "relit_pair_format"
+
+
+class Seq2SeqModule(BaseModule):
+    """Writes a target for each source: translation, summarisation and the like.
+
+    Args:
+        pretrained: A hub name or folder; a config, to start from scratch; or a ready network.
+        lr: The peak learning rate.
+        weight_decay: Applied to all but biases and normalisation weights.
+        optimizer: Any torch optimiser; AdamW by default. It is given `lr` and `weight_decay`.
+        tokenizer: A name, folder or tokenizer; the one beside `pretrained` by default.
+        label_smoothing: The share of each target token that is spread over the vocabulary.
+        generation: Settings of transformers' `generate`, such as {num_beams: 4}. They beat the
+            model's own. With no length from either, it is the data's `max_target_length`.
+        prediction_loss_only: Validate and test by the loss alone, without generating.
+        scorers: Which of bleu, chrf, rouge and exact_match to report.
+        metrics: More metrics by name, each updated with (predictions, lists of references).
+            One with a scorer's name takes its place.
+        samples: How many of a split's first outputs to log as a table.
+        packing: Compute real tokens only. If off, or not possible, sorted sub-batches are used.
+    """
+
+    _free_on_resume = (*BaseModule._free_on_resume, "samples")
+
+    def __init__(
+        self,
+        pretrained: Pretrained,
+        lr: float = 5e-5,
+        weight_decay: float = 0.0,
+        optimizer: OptimizerFactory | None = None,
+        *,
+        tokenizer: TokenizerSource | None = None,
+        label_smoothing: float = 0.0,
+        generation: dict[str, Any] | None = None,
+        prediction_loss_only: bool = False,
+        scorers: Sequence[str] = ("bleu", "chrf", "rouge", "exact_match"),
+        metrics: dict[str, Metric] | None = None,
+        samples: int = 8,
+        packing: bool = True,
+    ) -> None:
+        super().__init__(lr, weight_decay, optimizer)
+        if not 0 <= label_smoothing < 1:
+            raise RelitError(f"label_smoothing must be from 0 to below 1, not {label_smoothing}")
+        if not set(scorers) <= set(_SCORERS):
+            raise RelitError(f"scorers must be a list from {', '.join(_SCORERS)}, not {scorers!r}")
+        if samples < 0:
+            raise RelitError(f"samples must be at least 0, not {samples}")
+        self.label_smoothing = label_smoothing
+        self.generation = checked_settings(generation)
+        self.prediction_loss_only = prediction_loss_only
+        self.samples = samples
+        self._metrics = {name: _SCORERS[name]() for name in scorers} | (metrics or {})
+        self._adopt(pretrained, tokenizer, _build)
+        config = self.model.config
+        _check_kind(config)
+        stored = getattr(config, _FORMAT_KEY, {}) | {"encoder_decoder": config.is_encoder_decoder}
+        self._format = PairFormat.fitting(positions=loading.max_positions(self.model), **stored)
+        self._loaded_format = self._format
+        unpadded = UnpaddedEncoderDecoder if config.is_encoder_decoder else UnpaddedDecoder
+        self._unpadded: Any = unpadded(self.model, packing)
+
+    def generate(
+        self,
+        texts: Sequence[str],
+        *,
+        prefix: str | None = None,
+        batch_size: int = 16,
+        seed: int = 0,
+        **settings: Any,
+    ) -> list[str]:
+        """Write a target for each text. Cut inputs and outputs are reported in a warning.
+
+        Args:
+            texts: The sources.
+            prefix: By default, that of the data that the model last ran on.
+            batch_size: Texts at a time. It does not affect the result.
+            seed: With a text's position, decides its sampling.
+            **settings: Any of transformers' `generate`. They beat the module's `generation`.
+        """
+        if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
+            raise RelitError("generate takes a list of texts, such as generate(['A dog runs.'])")
+        if self.tokenizer is None:
+            raise RelitError("the module has no tokenizer; give it `tokenizer`")
+        if batch_size < 1:
+            raise RelitError(f"batch_size must be at least 1, not {batch_size}")
+        texts = list(texts)
+        form = self._format if prefix is None else replace(self._format, prefix=prefix)
+        form.check(self.tokenizer)
+        sources = form.sources(self.tokenizer, texts) if texts else []
+        # Similar lengths together, for less padding.
+        order = sorted(range(len(texts)), key=lambda at: len(sources[at].ids))
+        written: dict[int, dict[str, Any]] = {}
+        for start in range(0, len(order), batch_size):
+            chosen = order[start : start + batch_size]
+            batch = {
+                "source": [texts[at] for at in chosen],
+                "prompts": [sources[at].ids for at in chosen],
+                "source_truncated": [sources[at].truncated for at in chosen],
+                "seed": [derive(seed, at) for at in chosen],
+            }
+            written.update(zip(chosen, self._write(batch, settings), strict=True))
+        _warn_of_limit(list(written.values()))
+        if cut := sum(source.truncated for source in sources):
+            log.warning(
+                f"{cut:,} of {len(texts):,} texts were cut to {form.max_source_length} tokens"
+            )
+        return [written[at]["prediction"] for at in range(len(texts))]
+
+    def forward(self, batch: Seq2SeqBatch) -> ScoredTokens:
+        """The teacher-forced targets: `.loss()` is their sum, and `.counts` their lengths."""
+        if "lengths" in batch:
+            lengths, counts = batch["lengths"], batch["target_lengths"]
+        else:
+            lengths, counts = measured(batch, self._format.encoder_decoder)
+        if self._format.encoder_decoder:
+            return self._unpadded(batch["input_ids"], lengths, batch["labels"], counts)
+        prompts = [length - count for length, count in zip(lengths, counts, strict=True)]
+        return self._unpadded(batch["input_ids"], lengths, prompts)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        config = json.loads(checkpoint.get("relit_blueprint", {}).get("config") or "{}")
+        # With the weights comes their prefix, unless data has just given one.
+        if _FORMAT_KEY in config and self._format is self._loaded_format:
+            self._use_format(PairFormat(**config[_FORMAT_KEY]))
+
+    def _offer(self) -> ModelOffer:
+        return replace(super()._offer(), pair_format=self._loaded_format)
+
+    def _accept(self, offer: DataOffer) -> None:
+        super()._accept(offer)
+        if offer.pair_format is not None:
+            self._use_format(offer.pair_format)
+
+    def _use_format(self, form: PairFormat) -> None:
+        self._format = form
+        setattr(self.model.config, _FORMAT_KEY, asdict(form))
+        own = getattr(self.model, "generation_config", None)
+        if own is not None and self.tokenizer is not None:
+            # Targets end in the tokenizer's end token, so generation has to stop at it too.
+            end, stops = self.tokenizer.eos_token_id, own.eos_token_id
+            stops = [stops] if isinstance(stops, int) else stops or []
+            if end is not None and end not in stops:
+                known = [stop for stop in stops if stop in self.tokenizer.all_special_ids]
+                own.eos_token_id = [end, *known]
+
+    def _loss_terms(self, batch: Seq2SeqBatch) -> dict[str, Term]:
+        scored = self(batch)
+        return {"loss": Term(scored.loss(self.label_smoothing), sum(scored.counts))}
+
+    def _evaluate(self, batch: Seq2SeqBatch, split: str) -> Evaluated:
+        terms = {}
+        if "labels" in batch:
+            nll, loss, _ = self(batch).scores(self.label_smoothing)
+            terms = {"loss": Term(loss.sum(), len(loss)), "nll": Term(nll.sum(), len(nll))}
+        if "prompts" not in batch:  # A foreign loader: there is no text to score against.
+            if split == "predict":
+                raise RelitError("to predict, use a Seq2SeqDataModule, or module.generate(texts)")
+            return Evaluated(terms)
+        cut = {"source": batch["source_truncated"], "target": batch["target_truncated"]}
+        for side, flags in cut.items():
+            terms[f"{side}s_truncated_percent"] = Term(torch.tensor(100 * sum(flags)), len(flags))
+        if batch.get("filler") or (self.prediction_loss_only and split != "predict"):
+            return Evaluated(terms)
+        outputs = self._write(batch, {})
+        if split != "predict":
+            for output, references in zip(outputs, batch["references"], strict=True):
+                output["references"] = list(references)
+        return Evaluated(terms, outputs)
+
+    def _write(self, batch: Mapping[str, Any], settings: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """The lines of predictions.jsonl. A blank source gets a blank prediction."""
+        outputs = [
+            {"prediction": "", "source": source, "source_truncated": cut, "hit_limit": False}
+            for source, cut in zip(batch["source"], batch["source_truncated"], strict=True)
+        ]
+        rows = [row for row, source in enumerate(batch["source"]) if source.strip()]
+        results = generate(
+            self.model,
+            [batch["prompts"][row] for row in rows],
+            overridden(self.generation, settings),
+            seeds=[batch["seed"][row] for row in rows],
+            tokenizer=self.tokenizer,
+            defaults={"max_new_tokens": self._format.max_target_length},
+        )
+        for row, (ids, hit_limit) in zip(rows, results, strict=True):
+            text = self.tokenizer.decode(ids, skip_special_tokens=True)
+            outputs[row] |= {"prediction": text, "hit_limit": hit_limit}
+        return outputs
+
+    def _summarize(self, means: dict[str, float], outputs: list[Any], split: str) -> Summary:
+        if "nll" in means:
+            means["perplexity"] = torch.tensor(means.pop("nll"), dtype=torch.float64).exp().item()
+        if not outputs:
+            return Summary(means)
+        if not self.trainer.sanity_checking:
+            _warn_of_limit(outputs)
+        table = [
+            {"source": output["source"], "prediction": output["prediction"]}
+            | ({} if split == "predict" else {"reference": "\n".join(output["references"])})
+            for output in outputs[: self.samples]
+        ]
+        log_samples(self.trainer, split, table)
+        files = {"predictions.jsonl": outputs}
+        if split == "predict":
+            return Summary({}, files)
+        means["hit_limit_percent"] = 100 * sum(o["hit_limit"] for o in outputs) / len(outputs)
+        predictions = [output["prediction"] for output in outputs]
+        for name, metric in self._metrics.items():
+            single = isinstance(metric, _SINGLE_REFERENCE)
+            references = [o["references"][0] if single else o["references"] for o in outputs]
+            # ROUGE's keys say what they are: rouge1, not rouge_rouge1.
+            name = "" if name == "rouge" and isinstance(metric, ROUGE) else name
+            means |= scores({name: metric}, predictions, references)
+        return Summary(means, files)
+
+
+def _build(source: str | PretrainedConfig) -> nn.Module:
+    config: Any = source
+    if isinstance(source, str):
+        with loading.explained("model", source):
+            config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+    _check_kind(config)
+    auto_class = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    return loading.build_network(auto_class, source)
+
+
+def _check_kind(config: PretrainedConfig) -> None:
+    if config.is_encoder_decoder:
+        if not hasattr(config, "decoder_start_token_id"):
+            raise RelitError("the config needs a decoder_start_token_id; T5 uses its pad id, 0")
+    # transformers would load it, and it would learn by reading the tokens it is to predict.
+    elif type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
+        raise RelitError(
+            f"{config.model_type} is an encoder, which cannot write text; use an encoder-decoder "
+            "such as T5, or a decoder such as GPT-2"
+        )
+
+
+def _warn_of_limit(outputs: list[dict[str, Any]]) -> None:
+    if count := sum(output["hit_limit"] for output in outputs):
+        log.warning(
+            f"{count:,} of {len(outputs):,} outputs were stopped at the length limit; "
+            "generation's max_new_tokens sets it"
+        )

@@ -52,6 +52,16 @@ class Task(Protocol):
     def _count(self, batch: Any) -> dict[str, int]: ...
 
 
+def add_step_counts(batches: list[dict[str, Any]], count: Callable[[Any], dict[str, int]]) -> None:
+    counts: Counter[str] = Counter()
+    for batch in batches:
+        # A filler still names every component, so that all ranks reduce the same keys.
+        counted = {"examples": len(batch["index"]), **count(batch)}
+        counts.update({name: 0 if batch["filler"] else n for name, n in counted.items()})
+    for batch in batches:
+        batch["step_counts"] = dict(counts)
+
+
 @dataclass
 class TaskBatcher:
     """A task's batches, with the fields of `relit._batches.Batch` that make its loss exact."""
@@ -68,13 +78,7 @@ class TaskBatcher:
         with globals_kept():
             batches = [self._batch(epoch, indices) for indices in index_lists]
         if self.split == "train":
-            counts: Counter[str] = Counter()
-            for batch in batches:
-                # A filler still names every component, so that all ranks reduce the same keys.
-                counted = {"examples": len(batch["index"]), **self.task._count(batch)}
-                counts.update({name: 0 if batch["filler"] else n for name, n in counted.items()})
-            for batch in batches:
-                batch["step_counts"] = dict(counts)
+            add_step_counts(batches, self.task._count)
         return batches
 
     def _batch(self, epoch: int, indices: list[int]) -> dict[str, Any]:

@@ -31,6 +31,10 @@ def _is_bare_hub_name(location: object) -> bool:
     )
 
 
+def names_hub_dataset(location: object) -> bool:
+    return has_hub_prefix(location) or _is_bare_hub_name(location)
+
+
 def _is_saved_dataset(location: str | Path) -> bool:
     markers = ("dataset_dict.json", "state.json", "dataset_info.json")
     folder = os.path.expanduser(location)  # noqa: PTH111
@@ -40,7 +44,7 @@ def _is_saved_dataset(location: str | Path) -> bool:
 
 def load_named_dataset(location: str | Path, name: str) -> Any:
     """Load the split that `location` states or `name` implies. None if `location` names files."""
-    if has_hub_prefix(location) or _is_bare_hub_name(location):
+    if names_hub_dataset(location):
         # A colon inside brackets belongs to a slice, as in "train[:100]".
         path, *options = re.split(r":(?![^\[]*\])", str(location).removeprefix("hf:"))
         if not path or len(options) > 2:

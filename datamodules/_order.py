@@ -26,17 +26,20 @@ def epoch_order(examples: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.RandomState(divmod(derive(seed, "order", epoch), 2**32)).permutation(examples)
 
 
-def steps(order: np.ndarray, layout: Layout, start: int, stop: int) -> Iterator[list[list[int]]]:
+def steps(
+    order: np.ndarray | range, layout: Layout, start: int, stop: int
+) -> Iterator[list[list[int]]]:
     """This rank's micro-batches `start` to `stop`, grouped by optimiser step.
 
     Step s covers order[s * G : (s + 1) * G] for global batch G, however G is laid out. The last
     micro-batch of an epoch is empty on a rank for which no example is left.
     """
-    width = layout.batch_size * layout.world_size
+    ranks = layout.world_size
+    width = layout.batch_size * ranks
     while start < stop:
         end = min(stop, (start // layout.accumulate + 1) * layout.accumulate)
         yield [
-            order[batch * width : (batch + 1) * width][layout.rank :: layout.world_size].tolist()
+            list(map(int, order[batch * width + layout.rank : (batch + 1) * width : ranks]))
             for batch in range(start, end)
         ]
         start = end

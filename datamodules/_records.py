@@ -97,12 +97,18 @@ def in_parts(
         raise RelitError(f"{label} has no records{why}")
 
 
-def _part(chunk: list[dict[str, Any] | Skipped | None]) -> Part:
+def kept(chunk: list[dict[str, Any] | Skipped | None]) -> Part:
+    """The rows that `checked` gave, and counts of the records that gave none."""
     part = Part([row for row in chunk if isinstance(row, dict)])
     part.notes["blank records were skipped"] = chunk.count(None)
     for row in chunk:
         if isinstance(row, Skipped):
             part.notes.update([row.counted_as, f"skipped {row}"])
+    return part
+
+
+def _part(chunk: list[dict[str, Any] | Skipped | None]) -> Part:
+    part = kept(chunk)
     # Without the origin, so that data may move between restarts.
     part.fingerprint = digest([{**row, "origin": None} for row in part.rows])
     return part

@@ -20,6 +20,8 @@ from relit.datamodules._batching import TaskBatcher
 from relit.datamodules._cache import Cache, Interrupted, default_folder
 from relit.datamodules._preparation import Preparation, Prepared
 from relit.datamodules._sources import read_records, source_signature
+from relit.datamodules._streaming.loader import Notes, StreamLoader
+from relit.datamodules._streaming.preparation import StreamPreparation, check_options
 from relit.datamodules.loader import ResumableLoader
 from relit.models.loading import TokenizerSource, load_tokenizer
 
@@ -53,6 +55,12 @@ class BaseDataModule(LightningDataModule):
         tokenizer: A name, folder or tokenizer; the module's by default.
         collator: Makes a batch from a list of examples, in place of the task's own padding.
         cache_dir: Where tokenised data is kept; $RELIT_CACHE or ~/.cache/relit by default.
+        streaming: Read and tokenise shards as they are due. Batch sizes then count records.
+        mixture: Streams these folders or files beneath `train` by weight, as in {web: 3, code: 1}.
+        epoch_size: Records in a stream's epoch; a mixture needs it. Sources run on across epochs.
+        shuffle_window: How many of a source's shards are open, and shuffled together, at a time.
+        shard_cache_dir: A folder for shards on each node's own disk; in $TMPDIR by default.
+        shard_cache_gb: The size limit of that folder.
     """
 
     train: Any = None
@@ -70,6 +78,12 @@ class BaseDataModule(LightningDataModule):
     tokenizer: TokenizerSource | None = None
     collator: Callable[[list[Any]], Any] | None = None
     cache_dir: str | Path | None = None
+    streaming: bool = False
+    mixture: dict[str, float] | None = None
+    epoch_size: int | None = None
+    shuffle_window: int = 8
+    shard_cache_dir: str | Path | None = None
+    shard_cache_gb: float = 20.0
 
     _fields: ClassVar[tuple[str, ...]] = ()
     _label_fields: ClassVar[tuple[str, ...]] = ()
@@ -91,6 +105,8 @@ class BaseDataModule(LightningDataModule):
         for name, least in (("batch_size", 1), ("eval_batch_size", 1), ("num_workers", 0)):
             if getattr(self, name) is not None and getattr(self, name) < least:
                 raise RelitError(f"{name} must be at least {least}, not {getattr(self, name)}")
+        check_options(self)
+        self._stream_notes = Notes()
         self._model = ModelOffer()
         self._tokenizer: Any = None
         self._prepared: dict[str, Prepared] = {}
@@ -111,12 +127,17 @@ class BaseDataModule(LightningDataModule):
             watcher._leave_if_signalled(self.trainer)
         prepared = self._prepare(stage, interruptible=False)
         for split in (split for split in prepared if split not in self._prepared):
-            log.info(f"{split}: {len(prepared[split].dataset):,} examples")
+            unit = "records, streamed" if self.streaming else "examples"
+            log.info(f"{split}: {len(prepared[split].dataset):,} {unit}")
             for note, count in (+prepared[split].notes).items():
                 log.warning(f"{self._label(split)}: {note}: {count:,}")
         self._prepared |= prepared
         if module := self._partner():
             module._accept(self._answer())
+
+    def teardown(self, stage: str) -> None:
+        if self.streaming:
+            self._stream_notes.report(self._label)
 
     def train_dataloader(self) -> ResumableLoader:
         return self._loader("train")
@@ -148,6 +169,13 @@ class BaseDataModule(LightningDataModule):
         return read_records(
             source, fields=self._fields, columns=self.columns, name=split, optional=optional
         )
+
+    def _streamed(self, source: Any, split: str) -> Any:
+        """What a stream reads in place of `_read`: a source of records, or `OwnFiles`."""
+        return source
+
+    def _parse_options(self) -> Any:
+        """Any options that change what `_parse` makes of `_group_field`."""
 
     def _record_schema(self) -> pa.Schema | None:
         """The columns that `_parse` returns. None takes the user's data set as it is."""
@@ -199,7 +227,7 @@ class BaseDataModule(LightningDataModule):
         given = self.tokenizer
         self._tokenizer = self._model.tokenizer if given is None else load_tokenizer(given)
         folder = Path(self.cache_dir).expanduser() if self.cache_dir else default_folder()
-        preparation = Preparation(
+        preparation = (StreamPreparation if self.streaming else Preparation)(
             self, Cache(folder, lambda: any(watcher._signalled() for watcher in watchers))
         )
         self._negotiate(preparation)
@@ -211,16 +239,21 @@ class BaseDataModule(LightningDataModule):
         if split not in self._prepared:
             self.setup({"train": "fit", "val": "validate"}.get(split, split))
         prepared = self._prepared[split]
-        loader = ResumableLoader(
-            prepared.dataset,
-            self.batch_size if split == "train" else self.eval_batch_size or self.batch_size,
-            shuffle=split == "train",
-            seed=self.seed,
-            collate_fn=self.collator,
-            num_workers=self.num_workers,
-        )
-        if self._fields:
-            loader._batcher = TaskBatcher(prepared.dataset, self, split)
+        size = self.batch_size if split == "train" else self.eval_batch_size or self.batch_size
+        loader: ResumableLoader
+        if self.streaming:
+            loader = StreamLoader(prepared.dataset, size, self, split)
+        else:
+            loader = ResumableLoader(
+                prepared.dataset,
+                size,
+                shuffle=split == "train",
+                seed=self.seed,
+                collate_fn=self.collator,
+                num_workers=self.num_workers,
+            )
+            if self._fields:
+                loader._batcher = TaskBatcher(prepared.dataset, self, split)
         loader._identity = prepared.identity
         if split == "train" and "val" in self._prepared:
             # Best scores and early stopping carry over, so they must stay comparable.
@@ -245,6 +278,9 @@ class BaseDataModule(LightningDataModule):
         if self.tokenizer is not None and limit is not None and size > limit:
             raise RelitError(f"the tokenizer has {size:,} tokens, the model only {limit:,}")
         return self._tokenizer
+
+    def _transforms(self) -> bool:
+        return type(self)._transform is not BaseDataModule._transform
 
     def _partner(self) -> Negotiates | None:
         module = self.trainer and self.trainer.lightning_module

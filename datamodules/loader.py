@@ -25,6 +25,19 @@ class _EpochSlot:
         self.epoch = epoch
 
 
+class _FaultsAsValues:
+    """Raised in a worker, a `RelitError` would come back with a traceback in its message."""
+
+    def __init__(self, batcher: Any) -> None:
+        self._batcher = batcher
+
+    def __getitem__(self, step: Any) -> Any:
+        try:
+            return self._batcher[step]
+        except RelitError as error:
+            return error
+
+
 def _unchanged(batches: Any) -> Any:
     return batches
 
@@ -86,11 +99,22 @@ class ResumableLoader:
             epoch, start = trainer.current_epoch, trainer.fit_loop.batch_idx + 1
             stop = int(min(stop, trainer.num_training_batches))
             accumulate = trainer.accumulate_grad_batches
+        mine = steps(self._order(epoch), self._layout(accumulate), start, stop)
+        yield from self._batches((epoch, step) for step in mine)
+
+    def _order(self, epoch: int) -> np.ndarray | range:
         size = len(self._batcher)
-        order = epoch_order(size, self.seed, epoch) if self.shuffle else np.arange(size)
+        return epoch_order(size, self.seed, epoch) if self.shuffle else range(size)
+
+    def _batches(self, steps: Iterator[Any]) -> Iterator[Any]:
+        for batches in self._in_workers(self._batcher, steps):
+            yield from batches
+
+    def _in_workers(self, batcher: Any, steps: Iterator[Any]) -> Iterator[Any]:
+        trainer = self._trainer
         loader: DataLoader[Any] = DataLoader(
-            self._batcher,  # type: ignore[arg-type]
-            sampler=((epoch, step) for step in steps(order, self._layout(accumulate), start, stop)),
+            _FaultsAsValues(batcher),  # type: ignore[arg-type]
+            sampler=steps,
             batch_size=None,
             collate_fn=_unchanged,
             num_workers=self.num_workers,
@@ -100,8 +124,10 @@ class ResumableLoader:
         )
         with _signals.blocked():
             prepared = iter(loader)
-        for batches in prepared:
-            yield from batches
+        for result in prepared:
+            if isinstance(result, RelitError):
+                raise result
+            yield result
 
     def state_dict(self) -> dict[str, Any]:
         """What must stay the same for the trainer's position to mean the same examples."""

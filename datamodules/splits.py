@@ -45,6 +45,10 @@ def split_subsets(items: Any, ratios: Sequence[float], seed: int = 0) -> list[An
     return [Subset(items, indices.tolist()) for indices in subsets]
 
 
+def subset_size(count: int, ratio: float) -> int:
+    return math.floor(count * ratio * (1 + _TOLERANCE))
+
+
 def split_indices(count: int, ratios: Sequence[float], seed: int) -> list[np.ndarray]:
     """Return the ascending indices of each subset that `split_subsets` makes of `count` items."""
     if not all(ratio >= 0 for ratio in ratios):
@@ -53,7 +57,7 @@ def split_indices(count: int, ratios: Sequence[float], seed: int) -> list[np.nda
     if total > 1 + _TOLERANCE:
         raise RelitError(f"split ratios {list(ratios)} total {total:.12g}; the most is 1")
     later = ratios[1:] if total >= 1 - _TOLERANCE else ratios
-    sizes = [math.floor(count * ratio * (1 + _TOLERANCE)) for ratio in later]
+    sizes = [subset_size(count, ratio) for ratio in later]
     ends = np.cumsum([count - sum(sizes), *sizes])
     # NumPy keeps a bit generator's stream across releases, but not Generator.permutation's.
     order = np.argsort(np.random.PCG64(seed % 2**64).random_raw(count), kind="stable")

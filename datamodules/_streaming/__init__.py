@@ -1,0 +1,1 @@
+"""Streams: shards are counted once, ordered by a pure function, and read only when due."""

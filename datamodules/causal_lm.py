@@ -230,6 +230,7 @@ class CausalLMDataModule(BaseDataModule):
             batch |= {"kinds": torch.tensor(list(kinds), dtype=torch.uint8), "kind_names": KINDS}
         if self.prompt_length or split == "predict":
             batch["prompt_lengths"] = [example["prompt_length"] for example in examples]
+            batch["seed"] = self.seed
             batch["names"] = [example["name"] for example in examples]
         return batch
 

@@ -1,66 +1,80 @@
 """Continuing prompts, also past the model's last position, and the files that come of it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
+from relit._errors import RelitError
+from relit._log import log
 from relit._midi import MidiCodec, midi_settings
 from relit._seeds import derive
-from relit.models.generation import Generated, generate
+from relit.models.generation import generate
 from relit.models.loading import max_positions
 
 
 @dataclass
 class Continuation:
-    name: str | None
     prompt: list[int]
+    seed: int
+    name: str | None = None
     # What follows the prompt in the record's first window.
-    reference: list[int]
-    generated: Generated
+    reference: list[int] = field(default_factory=list)
+    # What the model wrote.
+    ids: list[int] = field(default_factory=list)
+    hit_limit: bool = False
 
 
-def continued(
-    model: Any,
-    prompts: Sequence[list[int]],
-    settings: Mapping[str, Any],
-    seeds: Sequence[int],
-    tokenizer: Any,
-) -> list[Generated]:
-    """As `generate`, but a sequence that fills the model's positions goes on from its last half."""
-    positions, wanted = max_positions(model), settings.get("max_new_tokens")
+def write(
+    model: Any, continuations: list[Continuation], settings: Mapping[str, Any], tokenizer: Any
+) -> None:
+    """Fill in one batch. A sequence that fills the model's positions goes on from its last half."""
+    if not hasattr(model, "generate"):
+        raise RelitError(f"{type(model).__name__} has no `generate` to continue prompts with")
+    positions, wanted = max_positions(model), settings.get("max_new_tokens") or 0
     start_token = getattr(tokenizer, "bos_token_id", None)
-    results = [Generated([], True) for _ in prompts]
 
-    def context(row: int) -> list[int]:
-        ids = prompts[row] + results[row].ids
+    def context(one: Continuation) -> list[int]:
+        ids = one.prompt + one.ids
         if positions is None or len(ids) < positions:
             return ids
         tail = ids[-(positions // 2) :]
         return [ids[0], *tail[1:]] if ids[0] == start_token else tail
 
-    unfinished = list(range(len(prompts)))
+    unfinished = continuations
     while unfinished:
         by_progress = defaultdict(list)
-        for row in unfinished:
-            by_progress[len(results[row].ids)].append(row)
+        for one in unfinished:
+            by_progress[len(one.ids)].append(one)
         unfinished = []
-        for done, rows in by_progress.items():
+        for done, group in by_progress.items():
             lengths = ("min_new_tokens", "max_new_tokens")
             left = {name: max(0, settings[name] - done) for name in lengths if settings.get(name)}
-            more = generate(
+            results = generate(
                 model,
-                [context(row) for row in rows],
+                [context(one) for one in group],
                 {**settings, **left},
-                seeds=[derive(seeds[row], done) for row in rows],
+                seeds=[derive(one.seed, done) for one in group],
                 tokenizer=tokenizer,
             )
-            for row, (ids, hit_limit) in zip(rows, more, strict=True):
-                results[row] = Generated(results[row].ids + ids, hit_limit)
-                if hit_limit and ids and len(results[row].ids) < (wanted or 0):
-                    unfinished.append(row)
-    return results
+            for one, result in zip(group, results, strict=True):
+                one.ids += result.ids
+                one.hit_limit = result.hit_limit
+                if result.hit_limit and result.ids and len(one.ids) < wanted:
+                    unfinished.append(one)
+
+
+def report_cuts(model: Any, continuations: list[Continuation], what: str) -> None:
+    positions, total = max_positions(model) or math.inf, len(continuations)
+    if long := sum(len(one.prompt) >= positions for one in continuations):
+        log.warning(
+            f"{what}: {long:,} of {total:,} prompts fill the model's {positions} positions, "
+            "so it read only their ends"
+        )
+    if cut := sum(one.hit_limit for one in continuations):
+        log.info(f"{what}: {cut:,} of {total:,} continuations ran to the length limit")
 
 
 def readable(tokenizer: Any, ids: list[int], after: Sequence[int] = ()) -> Any:
@@ -82,7 +96,7 @@ def output_files(continuations: list[Continuation], tokenizer: Any) -> dict[str,
     lines = []
     for number, one in enumerate(continuations):
         prompt = readable(tokenizer, one.prompt)
-        prediction = readable(tokenizer, one.generated.ids, after=one.prompt)
+        prediction = readable(tokenizer, one.ids, after=one.prompt)
         named = {} if one.name is None else {"name": one.name}
         lines.append(named | {"prompt": prompt, "prediction": prediction})
         if codec is not None:

@@ -14,17 +14,16 @@ from torchmetrics import Metric
 from relit._batches import CausalLMBatch
 from relit._errors import RelitError
 from relit._handshake import DataOffer
-from relit._log import log
 from relit._seeds import derive
 from relit._vocabulary import origin_of, prompt_ids
-from relit.lit_modules._continuation import Continuation, continued, output_files, readable
+from relit.lit_modules._continuation import Continuation, output_files, readable, report_cuts, write
 from relit.lit_modules._evaluation import Evaluated, Summary, scores
 from relit.lit_modules._losses import Term
 from relit.lit_modules._optimizer import OptimizerFactory
 from relit.lit_modules.base import BaseModule
 from relit.models import loading
 from relit.models.causal import build_decoder, fit_to_vocabulary, scored_spans
-from relit.models.generation import checked_settings
+from relit.models.generation import checked_settings, overridden
 from relit.models.token_losses import ScoredTokens
 from relit.models.unpadded_decoders import UnpaddedDecoder
 
@@ -51,7 +50,6 @@ class CausalLMModule(BaseModule):
         tokenizer: A name, folder or tokenizer; the one beside `pretrained` by default.
         label_smoothing: The share of each target that is spread over the vocabulary.
         generation: Settings of transformers' `generate`, for continuing prompts.
-        seed: With a prompt's position in its split, decides how it is sampled.
         metrics: More metrics by name, each updated with (predicted ids, target ids): [tokens].
         continuation_metrics: Metrics updated with (continuations, lists of references).
             They need the DataModule's `prompt_length`.
@@ -68,7 +66,6 @@ class CausalLMModule(BaseModule):
         tokenizer: loading.TokenizerSource | None = None,
         label_smoothing: float = 0.0,
         generation: dict[str, Any] | None = None,
-        seed: int = 0,
         metrics: dict[str, Metric] | None = None,
         continuation_metrics: dict[str, Metric] | None = None,
         packing: bool = True,
@@ -78,31 +75,35 @@ class CausalLMModule(BaseModule):
             raise RelitError(f"label_smoothing must be from 0 to below 1, not {label_smoothing}")
         self.label_smoothing = label_smoothing
         self.generation = checked_settings(generation)
-        self.seed = seed
         self._metrics = metrics or {}
         self._continuation_metrics = continuation_metrics or {}
         self._adopt(pretrained, tokenizer, build_decoder)
         self._unpadded = UnpaddedDecoder(self.model, packing)
 
-    def generate(self, texts: Sequence[str], batch_size: int = 16, **settings: Any) -> list[str]:
+    def generate(
+        self, texts: Sequence[str], *, batch_size: int = 16, seed: int = 0, **settings: Any
+    ) -> list[str]:
         """Continue each text. The results hold the continuations only.
 
         Args:
             texts: The prompts.
-            batch_size: Prompts that run together. It does not affect the result.
-            **settings: They beat `generation`, which beats the model's own.
+            batch_size: Prompts at a time. It does not affect the result.
+            seed: With a text's position, decides its sampling.
+            **settings: Any of transformers' `generate`. They beat the module's `generation`.
         """
-        if isinstance(texts, str):
-            raise RelitError("generate takes a list of texts, not one text")
+        if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
+            raise RelitError("generate takes a list of texts, such as generate(['Once upon'])")
         if self.tokenizer is None:
-            raise RelitError("the module has no tokenizer to read texts with; give it `tokenizer`")
-        results = []
-        for start in range(0, len(texts), batch_size):
-            prompts = prompt_ids(self.tokenizer, list(texts[start : start + batch_size]))
-            rows = [(start + row, None, ids, []) for row, ids in enumerate(prompts)]
-            results += self._continue(rows, checked_settings(settings))
-        self._report_cuts(results, "generate")
-        return [readable(self.tokenizer, one.generated.ids, one.prompt) for one in results]
+            raise RelitError("the module has no tokenizer; give it `tokenizer`")
+        if batch_size < 1:
+            raise RelitError(f"batch_size must be at least 1, not {batch_size}")
+        settings = overridden(self.generation, checked_settings(settings))
+        ids = prompt_ids(self.tokenizer, list(texts)) if len(texts) else []
+        prompts = [Continuation(prompt, derive(seed, at)) for at, prompt in enumerate(ids)]
+        for start in range(0, len(prompts), batch_size):
+            write(self.model, prompts[start : start + batch_size], settings, self.tokenizer)
+        report_cuts(self.model, prompts, "generate")
+        return [readable(self.tokenizer, one.ids, after=one.prompt) for one in prompts]
 
     # A vocabulary that the data builds.
 
@@ -172,8 +173,8 @@ class CausalLMModule(BaseModule):
         counted = rank <= _MRR_CUTOFF
         values = {"loss": loss, "nll": nll}
         if (unknown := self._unknown_id()) is not None:
-            values["unknown"] = scored.targets == unknown
-            counted &= ~values["unknown"]
+            values["unknown_percent"] = scored.targets == unknown
+            counted &= scored.targets != unknown
         values |= {"accuracy": counted & (rank == 1), "mrr": counted / rank}
         terms = {name: Term(value.float().sum(), len(rank)) for name, value in values.items()}
         for number, name in enumerate(batch.get("kind_names", ()), 1):
@@ -189,26 +190,15 @@ class CausalLMModule(BaseModule):
     def _add_continuations(
         self, batch: CausalLMBatch, prompt_lengths: list[int], outputs: list[_Output]
     ) -> None:
-        ids, lengths = batch["input_ids"].tolist(), scored_spans(batch)[0]
-        index, names = batch.get("index", range(len(ids))), batch.get("names", [None] * len(ids))
-        cuts = {row: cut for row, cut in enumerate(prompt_lengths) if cut}
-        rows = [
-            (index[r], names[r], ids[r][:cut], ids[r][cut : lengths[r]]) for r, cut in cuts.items()
-        ]
-        for row, continuation in zip(cuts, self._continue(rows, {}), strict=True):
-            outputs[row].continuation = continuation
-
-    def _continue(self, rows: Sequence[tuple], settings: dict[str, Any]) -> list[Continuation]:
-        """Each row is its position in the split, its name, its prompt and its reference."""
-        if not hasattr(self.model, "generate"):
-            raise RelitError(f"{type(self.model).__name__} has no `generate` to continue prompts")
-        own = self.generation
-        if "max_length" in settings:  # Otherwise our `max_new_tokens` would beat the caller's.
-            own = {name: value for name, value in own.items() if name != "max_new_tokens"}
-        seeds = [derive(self.seed, row[0]) for row in rows]
-        prompts = [row[2] for row in rows]
-        results = continued(self.model, prompts, own | settings, seeds, self.tokenizer)
-        return [Continuation(*row[1:], result) for row, result in zip(rows, results, strict=True)]
+        rows, lengths = batch["input_ids"].tolist(), scored_spans(batch)[0]
+        index, names = batch.get("index", range(len(rows))), batch.get("names", [None] * len(rows))
+        for row, (ids, cut) in enumerate(zip(rows, prompt_lengths, strict=True)):
+            if cut:
+                seed = derive(batch.get("seed", 0), index[row])
+                about = names[row], ids[cut : lengths[row]]
+                outputs[row].continuation = Continuation(ids[:cut], seed, *about)
+        prompts = [output.continuation for output in outputs if output.continuation]
+        write(self.model, prompts, self.generation, self.tokenizer)
 
     def _summarize(self, means: dict[str, float], outputs: list[Any], split: str) -> Summary:
         metrics = {name: 100 * mean for name, mean in means.items() if name not in ("loss", "nll")}
@@ -221,20 +211,11 @@ class CausalLMModule(BaseModule):
         if not done:
             return Summary(metrics)
         files = output_files(done, self.tokenizer)
-        self._report_cuts(done, split)
+        if split != "eval":
+            report_cuts(self.model, done, split)
         if split != "predict":
             predictions = [line["prediction"] for line in files["predictions.jsonl"]]
             references = [[readable(self.tokenizer, one.reference, one.prompt)] for one in done]
             metrics |= scores(self._continuation_metrics, predictions, references)
-            metrics["hit_limit"] = 100 * sum(one.generated.hit_limit for one in done) / len(done)
+            metrics["hit_limit_percent"] = 100 * sum(one.hit_limit for one in done) / len(done)
         return Summary(metrics, files)
-
-    def _report_cuts(self, done: list[Continuation], what: str) -> None:
-        positions = loading.max_positions(self.model) or math.inf
-        if long := sum(len(one.prompt) >= positions for one in done):
-            log.warning(
-                f"{what}: {long:,} of {len(done):,} prompts fill the model's {positions} "
-                "positions, so it read only their ends"
-            )
-        if what != "eval" and (cut := sum(one.generated.hit_limit for one in done)):
-            log.info(f"{what}: {cut:,} of {len(done):,} continuations ran to the length limit")

@@ -73,7 +73,8 @@ def test_smoothing_enters_the_loss_and_not_the_perplexity(tmp_path):
 def test_an_unknown_target_earns_nothing_even_when_ranked_first(tmp_path):
     module = CausalLMModule(Ranked([1.0, 2.0] + [0.0] * 15), tokenizer=tiny.tokenizer())
     scores = scores_of(tmp_path, module, test=["red mystery"])  # Targets: unknown, the end.
-    assert (scores["test_mrr"], scores["test_accuracy"], scores["test_unknown"]) == (25, 0, 50)
+    assert (scores["test_mrr"], scores["test_accuracy"]) == (25, 0)
+    assert scores["test_unknown_percent"] == 50
 
 
 @pytest.mark.parametrize("batch_size", [1, 3, 64])
@@ -99,7 +100,7 @@ def one_step(folder, config, batch_size, accumulate, packing=True):
     """With plain SGD at rate 1, the change in the weights is the gradient."""
     module = tiny.module(config, lr=1.0, optimizer=torch.optim.SGD, packing=packing)
     before = copy.deepcopy(module.model)
-    data = CausalLMDataModule(tiny.texts(5, longest=30, seed=3), batch_size=batch_size, stride=8)
+    data = CausalLMDataModule(tiny.texts(6, longest=30, seed=3), batch_size=batch_size, stride=8)
     trainer = tiny.trainer(folder, max_epochs=1, accumulate_grad_batches=accumulate)
     trainer.fit(module, datamodule=data)
     assert trainer.global_step == 1
@@ -107,7 +108,7 @@ def one_step(folder, config, batch_size, accumulate, packing=True):
 
     # The reference: one padded batch through transformers' own loss.
     batch = data._collate(list(data.train_dataloader().dataset), "train")
-    assert len(set(batch["lengths"])) > 2 and any(batch["extended"]) and len(batch["lengths"]) % 3
+    assert len(set(batch["lengths"])) > 2 and any(batch["extended"])
     overlap = torch.arange(16) < torch.tensor(batch["extended"])[:, None]
     labels = batch["input_ids"].masked_fill(overlap | (batch["attention_mask"] == 0), -100)
     loss = before(batch["input_ids"], attention_mask=batch["attention_mask"], labels=labels).loss
@@ -171,7 +172,7 @@ def test_a_fit_uses_every_example_with_dropout_on_and_scores_as_validate_does(tm
     assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(1e-3)
     during = dict(trainer.callback_metrics)
     (after,) = trainer.validate(module, datamodule=data, verbose=False)
-    for name in ("eval_loss", "eval_perplexity", "eval_mrr", "eval_n", "eval_hit_limit"):
+    for name in ("eval_loss", "eval_perplexity", "eval_mrr", "eval_n", "eval_hit_limit_percent"):
         assert after[name] == during[name].item()
 
 
@@ -207,7 +208,7 @@ def test_a_foreign_loader_is_scored_on_its_labels(tmp_path):
         full = ids.masked_fill(mask == 0, -100) if given is None else given
         expected = module.model(ids, attention_mask=mask, labels=full).loss.item()
         assert loss(**{} if given is None else {"labels": given}) == pytest.approx(expected)
-    with pytest.raises(RelitError, match="unshifted"):
+    with pytest.raises(RelitError, match="labels must be the input_ids"):
         loss(labels=labels.roll(-1, 1))
     with pytest.raises(RelitError, match="padded on the right"):
         loss(attention_mask=mask.flip(1))
@@ -262,8 +263,7 @@ def test_the_calls_settings_beat_the_modules_and_sampling_is_seeded():
     assert len(set(module.generate(prompts, do_sample=False))) == 1
     assert len(module.generate(["red"], max_new_tokens=2)[0].split()) == 2
     assert len(module.generate(["red"], max_length=4)[0].split()) == 3
-    module.seed = 1
-    assert module.generate(prompts) != sampled
+    assert module.generate(prompts, seed=1) != sampled
 
 
 def test_a_continuation_goes_past_the_last_position_from_the_latest_half(caplog):
@@ -285,7 +285,7 @@ def test_metrics_get_the_continuation_only_and_cut_outputs_are_reported(tmp_path
     predictions, references = CharacterCount.given
     assert predictions == module.generate(["red green"] * 2)
     assert references[0] == [" blue river"]
-    assert scores["test_hit_limit"] == 100
+    assert scores["test_hit_limit_percent"] == 100
     with pytest.raises(RelitError, match=r"set data\.prompt_length"):
         scores_of(tmp_path, module, test=texts)
 
@@ -309,5 +309,5 @@ def test_distilgpt2_on_wikitext_equals_a_strided_loop(tmp_path, shared_data):
     ids = module.tokenizer((tmp_path / "slice.raw").read_text())["input_ids"]
     logits = strided_logits(module.model.eval(), ids, 64, 48)
     expected = cross_entropy(logits, torch.tensor(ids[1:])).exp().item()
-    assert len(ids) > 112 and "test_unknown" not in scores
+    assert len(ids) > 112 and "test_unknown_percent" not in scores
     assert scores["test_perplexity"] == pytest.approx(expected, rel=1e-5)

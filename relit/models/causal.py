@@ -4,20 +4,25 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, GenerationConfig, PretrainedConfig, PreTrainedModel
+from transformers import (
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoModelForCausalLM,
+    GenerationConfig,
+    PretrainedConfig,
+    PreTrainedModel,
+)
 
 from relit._batches import CausalLMBatch
 from relit._errors import RelitError
 from relit._log import log
+from relit._pairs import IGNORED, measured
 from relit.models.loading import build_network
-from relit.models.packing_probe import probing
 
 
 def build_decoder(source: str | PretrainedConfig) -> nn.Module:
     network: Any = build_network(AutoModelForCausalLM, source)
     config = network.config
-    # GPT-NeoX says so too, and is causal all the same.
-    if getattr(config, "is_decoder", True) is False and _looks_ahead(network):
+    if type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
         raise RelitError(
             f"this {config.model_type} model is an encoder, and would see the tokens that it is to "
             "predict; choose a decoder, or set is_decoder in its config"
@@ -29,16 +34,6 @@ def build_decoder(source: str | PretrainedConfig) -> nn.Module:
         # Kept, as zeros, so that the export is a stock GPT-2 that needs no code of ours.
         nn.init.zeros_(table.weight).requires_grad_(False)
     return network
-
-
-def _looks_ahead(network: Any) -> bool:
-    middle = network.config.vocab_size // 2
-    with probing(network, network.device):
-        first, other = (
-            network(input_ids=torch.tensor([[middle, last]], device=network.device)).logits[0, 0]
-            for last in (middle, middle - 1)
-        )
-    return not torch.equal(first, other)
 
 
 def fit_to_vocabulary(network: nn.Module, tokenizer: Any) -> None:
@@ -65,14 +60,6 @@ def scored_spans(batch: CausalLMBatch) -> tuple[list[int], list[int]]:
     # A foreign loader's batch, in transformers' terms.
     ids = batch["input_ids"]
     real = batch.get("attention_mask", torch.ones_like(ids)).bool()
-    if (real[:, 1:] & ~real[:, :-1]).any():
-        raise RelitError("CausalLMModule needs batches that are padded on the right")
-    if "labels" not in batch:
-        return real.sum(dim=1).tolist(), [int(at) for at in batch.get("extended", [0] * len(ids))]
-    scored = real & (batch["labels"] != -100)  # [batch, length]
-    first, count = scored.long().argmax(dim=1), scored.sum(dim=1)
-    at = torch.arange(ids.shape[1], device=ids.device)
-    unbroken = (at >= first[:, None]) & (at < (first + count)[:, None])
-    if not (torch.equal(scored, unbroken) and torch.equal(batch["labels"][scored], ids[scored])):
-        raise RelitError("labels must equal input_ids, unshifted, with -100 only at either end")
-    return (first + count).clamp(min=1).tolist(), first.tolist()
+    labels = batch.get("labels", ids.where(real, IGNORED))
+    lengths, targets = measured({**batch, "labels": labels}, encoder_decoder=False)
+    return lengths, [length - count for length, count in zip(lengths, targets, strict=True)]

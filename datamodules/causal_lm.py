@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -16,9 +17,11 @@ from relit._errors import RelitError
 from relit._midi import MidiCodec, midi_settings
 from relit._vocabulary import origin_of
 from relit.datamodules import _sequences
+from relit.datamodules._files import find_files
+from relit.datamodules._own_files import OwnFiles
 from relit.datamodules._padding import padded
 from relit.datamodules._preparation import Preparation
-from relit.datamodules._sequence_files import SUFFIXES, read_files
+from relit.datamodules._sequence_files import SUFFIXES, for_streaming, read_files
 from relit.datamodules._sources import source_signature
 from relit.datamodules._syntax_trees import KINDS
 from relit.datamodules._token_windows import TokenDtype, check_ids, windows
@@ -82,17 +85,18 @@ class CausalLMDataModule(BaseDataModule):
         for name in ("stride", "prompt_length"):
             if (value := getattr(self, name)) is not None and not 0 < value < length:
                 raise RelitError(f"{name} must be from 1 to below max_length {length}, not {value}")
+        if self._model.needs_prompts and self.prompt_length is None:
+            raise RelitError("continuation_metrics need prompts; set data.prompt_length")
         self._vocab_size = self._model.vocab_size
         if self._tokenizer is not None or self.format == "documents":
             self._require_tokenizer()
-        builds = self._tokenizer is None
         if self.format == "midi":
             self._agree_on_midi()
-        elif self.format in _TREE_FORMATS and builds:
+        elif self.format in _TREE_FORMATS and self._tokenizer is None:
             self._build_vocabulary(preparation)
         elif self.format in _TREE_FORMATS and not self._tokenizer.is_fast:
             raise RelitError("syntax trees need a fast tokenizer, for its character offsets")
-        if builds and self._tokenizer is not None:
+        if origin_of(self._tokenizer) is not None:
             self._vocab_size = len(self._tokenizer)  # The module resizes its network to this.
 
     def _agree_on_midi(self) -> None:
@@ -123,12 +127,12 @@ class CausalLMDataModule(BaseDataModule):
     def _signature(self, split: str) -> Any:
         if self.format == "records":
             return [super()._signature(split), self.token_dtype, self._tokenizer is None]
-        files = source_signature(self._paths(split), SUFFIXES[self.format], split)
+        paths = self._paths(getattr(self, split), split)
+        files = source_signature(paths, SUFFIXES[self.format], split)
         # Each release of Python has trees of its own.
         return [files, self.format, sys.version_info[:2], self._codec and self._codec.settings]
 
-    def _paths(self, split: str) -> Any:
-        source = getattr(self, split)
+    def _paths(self, source: Any, split: str) -> Any:
         paths = source if isinstance(source, list | tuple) else [source]
         if not all(isinstance(path, str | os.PathLike) for path in paths):
             raise RelitError(f"with format {self.format}, {split} must name files or folders")
@@ -137,7 +141,20 @@ class CausalLMDataModule(BaseDataModule):
     def _read(self, split: str) -> Iterator[tuple[str, dict[str, Any]]]:
         if self.format == "records":
             return super()._read(split)
-        return read_files(self._paths(split), self.format, self._codec)
+        return read_files(self._paths(getattr(self, split), split), self.format, self._codec)
+
+    def _streamed(self, source: Any, split: str) -> Any:
+        if self.format == "records":
+            return source
+        files = find_files(self._paths(source, split), SUFFIXES[self.format])
+        read = partial(read_files, file_format=self.format, midi=self._codec)
+        return OwnFiles([[file] for file in files], read, one_record_each=self.format != "py150")
+
+    def _streamed(self, source: Any, split: str) -> Any:
+        if self.format == "records":
+            return source
+        self._paths(split)
+        return for_streaming(source, self.format, self._codec)
 
     def _record_schema(self) -> pa.Schema:
         return _sequences.SCHEMA

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from torchmetrics import Metric
 
 from relit._batches import CausalLMBatch
 from relit._errors import RelitError
-from relit._handshake import DataOffer
+from relit._handshake import DataOffer, ModelOffer
 from relit._seeds import derive
 from relit._vocabulary import origin_of, prompt_ids
 from relit.lit_modules._continuation import Continuation, output_files, readable, report_cuts, write
@@ -105,7 +105,12 @@ class CausalLMModule(BaseModule):
         report_cuts(self.model, prompts, "generate")
         return [readable(self.tokenizer, one.ids, after=one.prompt) for one in prompts]
 
-    # A vocabulary that the data builds.
+    # The handshake, and a vocabulary that the data builds.
+
+    def _offer(self) -> ModelOffer:
+        predicting = self._trainer is not None and self._trainer.state.fn == "predict"
+        needs_prompts = bool(self._continuation_metrics) and not predicting
+        return replace(super()._offer(), needs_prompts=needs_prompts)
 
     def _accept(self, offer: DataOffer) -> None:
         if self.tokenizer is None and origin_of(offer.tokenizer) is not None:
@@ -161,7 +166,7 @@ class CausalLMModule(BaseModule):
         if prompt_lengths is None and split == "predict":
             prompt_lengths = scored_spans(batch)[0]
         if prompt_lengths is None and self._continuation_metrics:
-            raise RelitError("continuation_metrics need prompts; set data.prompt_length")
+            raise RelitError("continuation_metrics need the prompts of a CausalLMDataModule")
         # Validation recurs, so it continues prompts only if something scores the result.
         continues = prompt_lengths is not None and (split != "eval" or self._continuation_metrics)
         if prompt_lengths is not None and continues and not batch.get("filler"):

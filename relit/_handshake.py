@@ -31,6 +31,8 @@ class ModelOffer:
     vocab_size: int | None = None
     max_positions: int | None = None
     unanswerable: bool = True
+    # It scores continuations, so evaluation data has to mark its prompts.
+    needs_prompts: bool = False
     pixels: PixelOffer | None = None
     pair_format: PairFormat | None = None  # As the model was last trained.
 

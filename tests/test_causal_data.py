@@ -259,3 +259,21 @@ def test_the_pieces_of_a_word_share_its_kind(tmp_path):
     name = KINDS.index("name") + 1
     assert batch["input_ids"].tolist() == [[2, 3, 4, 5, 6, 3, 4, 5, 1]]
     assert batch["kinds"].tolist() == [0, 0, name, name, 0, 0, name, 0]
+
+
+@pytest.mark.parametrize("file_format", ["documents", "python", "py150"])
+def test_files_give_the_same_scores_when_streamed(tmp_path, file_format):
+    (folder := tmp_path / "data").mkdir()
+    (folder / "broken.py").write_text("print 'red'")
+    for number, text in enumerate(tiny.texts(3, longest=20)):
+        (folder / f"{number}.txt").write_text(text)
+        (folder / f"{number}.py").write_text(text.replace(" ", "."))
+        trees = ([{"type": "attr", "value": word}] for word in text.split())
+        (folder / f"{number}.json").write_text("\n".join(map(json.dumps, trees)))
+    results = []
+    for streaming in (False, True):
+        options = {"streaming": streaming, "shard_cache_dir": tmp_path / "shards", "batch_size": 2}
+        data = CausalLMDataModule(test=folder, format=file_format, **options)
+        (scores,) = tiny.trainer(tmp_path).test(tiny.module(), data, verbose=False)
+        results.append({k: v for k, v in scores.items() if not k.endswith(("runtime", "second"))})
+    assert results[0] == pytest.approx(results[1]) and results[0]["test_mrr"] > 0

@@ -9,8 +9,9 @@ from transformers import PreTrainedTokenizerFast
 
 from relit.lit_modules import CausalLMModule
 from tests.processes import layout
-from tests.tiny_qa import WORDS
 
+WORDS = ["red", "green", "blue", "river", "stone", "cloud", "north", "south", "one", "two", "three"]
+WORDS += ["salt", "iron", "wind", "rain"]
 VOCABULARY = len(WORDS) + 2
 EOS, UNKNOWN = 0, 1
 _SHARED = {"vocab_size": VOCABULARY, "bos_token_id": EOS, "eos_token_id": EOS}

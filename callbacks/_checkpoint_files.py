@@ -76,15 +76,12 @@ def resume_checkpoints(folder: Path) -> list[Path]:
     return [path for _, path in sorted(((int(m[1]), p) for m, p in matches if m), reverse=True)]
 
 
-def looks_whole(path: Path) -> bool:
-    """A quick test, which reads only the file's end."""
-    return zipfile.is_zipfile(path)
-
-
-def _is_whole(path: Path) -> bool:
+def is_whole(path: Path, tensors: bool = True) -> bool:
+    """Verify the archive's checksums; without those of the `tensors` it reads next to nothing."""
     with path.open("rb") as file:
         try:
-            return zipfile.ZipFile(file).testzip() is None
+            archive = zipfile.ZipFile(file)
+            return bool(archive.read(archive.namelist()[0])) and not (tensors and archive.testzip())
         except (zipfile.BadZipFile, EOFError, NotImplementedError):
             return False
 
@@ -92,7 +89,7 @@ def _is_whole(path: Path) -> bool:
 def newest_whole(folder: Path) -> Path | None:
     """Damaged checkpoints are set aside, so that they never count as the newest again."""
     for path in resume_checkpoints(folder):
-        if _is_whole(path):
+        if is_whole(path):
             return path
         aside = path.rename(path.with_suffix(".damaged"))
         log.warning(f"{path} is damaged; renamed it to {aside.name} and went back one checkpoint")

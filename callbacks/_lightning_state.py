@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from lightning import Trainer
+from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
-from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 from lightning.pytorch.loops.fit_loop import RestartStage
 from lightning.pytorch.strategies import DDPStrategy
 from torchmetrics import Metric
@@ -72,6 +72,11 @@ def overwrite_on_replay(callback: ModelCheckpoint) -> None:
         callback._enable_version_counter = False
 
 
+def move_tensorboard(logger: TensorBoardLogger, folder: Path) -> None:
+    if logger._experiment is None:
+        logger._root_dir = str(folder)
+
+
 def wandb_options(logger: WandbLogger) -> dict[str, Any]:
     """The arguments that the logger will give, or gave, to `wandb.init`."""
     return logger._wandb_init
@@ -84,6 +89,15 @@ def started_wandb_run(logger: WandbLogger) -> Any:
 def restart_wandb_run(logger: WandbLogger) -> None:
     logger.experiment.finish()
     logger._experiment = None
+
+
+def callbacks(trainer: Trainer) -> list[Callback]:
+    """The live list. Lightning sets the attribute from outside, so type checkers miss it."""
+    return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def schedules_accumulation(trainer: Trainer) -> bool:
+    return any(isinstance(one, GradientAccumulationScheduler) for one in callbacks(trainer))
 
 
 def capture(trainer: Trainer, phase: Phase) -> dict[str, Any]:
@@ -101,7 +115,7 @@ def capture(trainer: Trainer, phase: Phase) -> dict[str, Any]:
         "should_stop": trainer.should_stop,
         "validation_batches": dict(loop.val_loop._seen_batches_per_dataloader),
         "callback_metrics": _on_host(trainer._logger_connector._callback_metrics),
-        "saved_steps": [getattr(c, "_last_global_step_saved", 0) for c in trainer.callbacks],
+        "saved_steps": [getattr(c, "_last_global_step_saved", 0) for c in callbacks(trainer)],
         "epoch_sums": _ranks.gathered(_epoch_sums(trainer)),
     }
 
@@ -116,8 +130,6 @@ def reopen_epoch(checkpoint: dict[str, Any]) -> None:
 
 def before_fit(trainer: Trainer, state: dict[str, Any]) -> None:
     """Call in `on_fit_start`, as Lightning decides after it whether anything is left to do."""
-    if any(isinstance(callback, GradientAccumulationScheduler) for callback in trainer.callbacks):
-        trainer.accumulate_grad_batches = state["accumulate"]
     trainer._logger_connector._callback_metrics.update(state["callback_metrics"])
     if state["phase"] != "validation":
         trainer.should_stop = state["should_stop"]
@@ -132,7 +144,7 @@ def restore(trainer: Trainer, state: dict[str, Any]) -> None:
     fit_loop._restarting = loop._restarting = loop.val_loop._restarting = False
     loop._restart_stage = loop.val_loop._restart_stage = RestartStage.NONE
     trainer._logger_connector._callback_metrics.update(state["callback_metrics"])
-    for callback, step in zip(trainer.callbacks, state["saved_steps"], strict=False):
+    for callback, step in zip(callbacks(trainer), state["saved_steps"], strict=False):
         if isinstance(callback, ModelCheckpoint):
             callback._last_global_step_saved = step
     if trainer.enable_validation and trainer.val_dataloaders is None:
@@ -146,9 +158,11 @@ def restore(trainer: Trainer, state: dict[str, Any]) -> None:
 
     fit_loop._restart_stage = RestartStage.RESTARTED_MID_EPOCH  # Its start hooks have run.
     # On other ranks or accumulation, the same steps are a different number of micro-batches.
-    steps = math.ceil(state["batches"] / state["accumulate"])
-    batches = int(min(steps * trainer.accumulate_grad_batches, trainer.num_training_batches))
-    total = state["total_batches"] * trainer.accumulate_grad_batches // state["accumulate"]
+    before = state["accumulate"]
+    accumulate = before if schedules_accumulation(trainer) else trainer.accumulate_grad_batches
+    steps = math.ceil(state["batches"] / before)
+    batches = int(min(steps * accumulate, trainer.num_training_batches))
+    total = state["total_batches"] * accumulate // before
     for tracker, n in ((loop.batch_progress.current, batches), (loop.batch_progress.total, total)):
         tracker.reset()
         tracker.increment_by(n)
@@ -156,7 +170,8 @@ def restore(trainer: Trainer, state: dict[str, Any]) -> None:
     if len(state["epoch_sums"]) == _ranks.world_size():
         _restore_epoch_sums(trainer, state["epoch_sums"][_ranks.rank()])
 
-    def open_progress_bar() -> None:
+    def redo_epoch_start() -> None:
+        trainer.accumulate_grad_batches = accumulate
         if trainer.progress_bar_callback is not None:
             trainer.progress_bar_callback.on_train_epoch_start(trainer, trainer.lightning_module)
 
@@ -165,7 +180,7 @@ def restore(trainer: Trainer, state: dict[str, Any]) -> None:
         trainer.should_stop = state["should_stop"]
         trainer._last_val_time = -math.inf  # A validation that goes by the clock is due.
 
-    _once(loop, "reset", open_progress_bar)  # It would set the counters to zero.
+    _once(loop, "reset", redo_epoch_start)  # It would set the counters to zero.
     if state["phase"] == "validation":
         loop._restarting = True  # Keeps the loop open after an epoch's last batch.
         loop.val_loop._has_run = False

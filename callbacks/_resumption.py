@@ -30,7 +30,6 @@ class Resumption:
         self._earlier_seconds = 0.0
         self.seed: int = _ranks.gathered(torch.initial_seed())[0]
         self.restarts = 0
-        self.has_trained = False
 
     @property
     def seconds(self) -> float:
@@ -90,9 +89,11 @@ class Resumption:
             ):
                 log.warning(f"{'; '.join(changes)}, so an unbroken run would end on other bytes")
             _lightning_state.restore(trainer, loaded["loop"])
+        if trainer.is_global_zero:
+            self._run.all_results.unlink(missing_ok=True)  # A longer run is not finished.
         if logger := metrics_logger(trainer):
             logger.rewind(loaded and loaded["metrics"])
-        self._clock_start, self.has_trained = time.monotonic(), True
+        self._clock_start = time.monotonic()
 
     def mark(self, phase: Phase) -> dict[str, Any]:
         """The present position, to be saved now or, for a validation, when a signal comes."""
@@ -132,8 +133,14 @@ class Resumption:
         if self._pending["ended"] and self._pending["loop"]["phase"] == "step":
             _lightning_state.reopen_epoch(checkpoint)
 
-    def stop_clock(self) -> None:
-        self._earlier_seconds, self._clock_start = self.seconds, None
+    def on_fit_end(self, keep: int) -> None:
+        trainer = self._trainer
+        if self._clock_start is not None:
+            self._earlier_seconds, self._clock_start = self.seconds, None
+            self.save(self.mark("epoch" if trainer.is_last_batch else "step"), keep, ended=True)
+        elif self._loaded is not None:  # Nothing was left to train, so the data is still unchecked.
+            self._settings["data"] = _run_settings.data_settings(trainer)
+            self._refuse_changes()
 
     def _refuse_changes(self) -> None:
         assert self._loaded is not None

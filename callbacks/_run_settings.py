@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import Timer
 
 from relit import _stored
 from relit._handshake import FollowsTrainer
 from relit._log import log
+from relit.callbacks import _lightning_state
 
 
 def model_settings(module: LightningModule) -> dict[str, Any]:
@@ -47,11 +49,17 @@ def optimizer_settings(trainer: Trainer) -> dict[str, Any]:
     }
 
 
+def _accumulation(trainer: Trainer) -> int:
+    """As configured: what a scheduler makes of it belongs to the position, not the settings."""
+    scheduled = _lightning_state.schedules_accumulation(trainer)
+    return 1 if scheduled else trainer.accumulate_grad_batches
+
+
 def data_settings(trainer: Trainer) -> dict[str, Any]:
     loader = trainer.train_dataloader
     if not isinstance(loader, FollowsTrainer):
         return {"batches per epoch": trainer.num_training_batches}
-    global_batch = loader.batch_size * trainer.accumulate_grad_batches * trainer.world_size
+    global_batch = loader.batch_size * _accumulation(trainer) * trainer.world_size
     settings = loader.state_dict()
     examples = trainer.num_training_batches * loader.batch_size * trainer.world_size
     return settings | {
@@ -65,7 +73,11 @@ def limits(trainer: Trainer) -> dict[str, int]:
     epochs = trainer.max_epochs
     if epochs is None:  # Lightning fills this in when the fit starts.
         epochs = 1000 if trainer.max_steps == -1 else -1
-    return {"max_epochs": epochs, "max_steps": trainer.max_steps}
+    seconds = -1
+    for timer in _lightning_state.callbacks(trainer):
+        if isinstance(timer, Timer) and (left := timer.time_remaining()) is not None:
+            seconds = round(left + timer.time_elapsed())
+    return {"max_epochs": epochs, "max_steps": trainer.max_steps, "max_time": seconds}
 
 
 def grew(before: dict[str, int], now: dict[str, int]) -> bool:
@@ -76,7 +88,7 @@ def conditions(trainer: Trainer) -> dict[str, Any]:
     """Things that may change on a resume, at the price of ending on other bytes."""
     return {
         "the number of ranks": trainer.world_size,
-        "accumulate_grad_batches": trainer.accumulate_grad_batches,
+        "accumulate_grad_batches": _accumulation(trainer),
         "the number of threads": torch.get_num_threads(),
         "the device": trainer.strategy.root_device.type,
         "precision": str(trainer.precision),

@@ -5,7 +5,7 @@ import warnings
 
 from lightning import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from relit import _files
@@ -35,24 +35,29 @@ def metrics_logger(trainer: Trainer) -> MetricsLogger | None:
     return next((one for one in trainer.loggers if isinstance(one, MetricsLogger)), None)
 
 
-def keep_wandb_run(trainer: Trainer, run: RunDirectory) -> None:
-    """Give each W&B logger that has no id of its own the run's, before or after it has started."""
+def anchor_loggers(trainer: Trainer, run: RunDirectory) -> None:
+    """For a logger, the folder "." means the run directory, and no W&B id means the run's."""
     for logger in trainer.loggers:
-        if not (isinstance(logger, WandbLogger) and trainer.is_global_zero):
-            continue
-        options = _lightning_state.wandb_options(logger)
-        if options["id"] is not None:
-            continue
-        started = _lightning_state.started_wandb_run(logger)
-        if not run.wandb_id.exists():
-            _files.write_text(run.wandb_id, started.id if started else uuid.uuid4().hex[:8])
-        options["id"] = run.wandb_id.read_text()
-        if options["dir"] == ".":
-            options["dir"] = str(run.root)
-        if started and started.id != options["id"]:
-            # A plain Trainer opens a new run before any callback is asked.
-            log.warning(
-                f"W&B run {started.id} stays empty, as logging continues in run {options['id']}; "
-                "relit.fit, or an `id` for the WandbLogger, avoids this"
-            )
-            _lightning_state.restart_wandb_run(logger)
+        if isinstance(logger, TensorBoardLogger) and logger.save_dir == ".":
+            _lightning_state.move_tensorboard(logger, run.root)
+        if isinstance(logger, WandbLogger) and trainer.is_global_zero:
+            _keep_wandb_run(logger, run)
+
+
+def _keep_wandb_run(logger: WandbLogger, run: RunDirectory) -> None:
+    options = _lightning_state.wandb_options(logger)
+    if options["dir"] == ".":
+        options["dir"] = str(run.root)
+    if options["id"] is not None:
+        return
+    started = _lightning_state.started_wandb_run(logger)
+    if not run.wandb_id.exists():
+        _files.write_text(run.wandb_id, started.id if started else uuid.uuid4().hex[:8])
+    options["id"] = run.wandb_id.read_text()
+    if started and started.id != options["id"]:
+        # A plain Trainer opens a new run before any callback is asked.
+        log.warning(
+            f"W&B run {started.id} stays empty, as logging continues in run {options['id']}; "
+            "relit.fit, or an `id` for the WandbLogger, avoids this"
+        )
+        _lightning_state.restart_wandb_run(logger)

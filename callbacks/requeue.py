@@ -65,10 +65,12 @@ class Requeue(Callback):
         if stage != "fit":
             return
         # First, so that a save comes before other callbacks act on the coming batch.
-        others = [callback for callback in trainer.callbacks if callback is not self]
+        others = [
+            callback for callback in _lightning_state.callbacks(trainer) if callback is not self
+        ]
         if any(isinstance(callback, Requeue) for callback in others):
             raise RelitError("the trainer has two Requeue callbacks; keep one")
-        trainer.callbacks = [self, *others]
+        trainer.callbacks = [self, *others]  # type: ignore[attr-defined]
         self._resumption = None
         if trainer.fast_dev_run:
             _lightning_state.keep_ddp_buckets(trainer)
@@ -128,13 +130,9 @@ class Requeue(Callback):
         self._reseed(trainer, "train", trainer.current_epoch, batch_idx)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self._fitting(trainer):
-            return
-        if self._fit.has_trained:
-            self._fit.stop_clock()
-            mark = self._fit.mark("epoch" if trainer.is_last_batch else "step")
-            self._fit.save(mark, self.keep, ended=True)
-        self._leave_if_signalled(trainer)
+        if self._fitting(trainer):
+            self._fit.on_fit_end(self.keep)
+            self._leave_if_signalled(trainer)
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -197,7 +195,7 @@ class Requeue(Callback):
             stack.enter_context(_signals.holding(self._preemption.signals))
             if trainer.is_global_zero:
                 stack.enter_context(run.owned())
-            _trainer_setup.keep_wandb_run(trainer, run)
+            _trainer_setup.anchor_loggers(trainer, run)
             self._owns_run = True
             stack.callback(setattr, self, "_owns_run", False)
             yield

@@ -1,6 +1,8 @@
 """What the command line shows: users' mistakes as one line, and no advice they cannot use."""
 
+import difflib
 import logging
+import re
 import sys
 import warnings
 from argparse import ArgumentError
@@ -11,9 +13,12 @@ _NEEDLESS_WARNINGS = (
     r".*`isinstance\(treespec, LeafSpec\)` is deprecated",
     # relit logs each epoch's last step whatever the interval.
     r"The number of training batches .* is smaller than the logging interval",
+    r"The `srun` command is available on your system but is not used",
     # DDP must look for them to resume exactly.
     r".*find_unused_parameters=True was specified",
 )
+_UNION_NOISE = "Expected a path but|Does not validate against|Subtypes:|Errors:|Given value|Expected a NoneType"
+_PACKAGES = ("lit_modules", "datamodules", "callbacks")
 
 
 def quieten() -> None:
@@ -43,4 +48,25 @@ def one_line(error: BaseException) -> str | None:
 
 
 def _condensed(message: str) -> str:
-    return " ".join(message.split())
+    """jsonargparse lists why a value fits no member of a union; keep the reasons that help."""
+    keys = re.findall(r'Parser key "(.+?)"', message)
+    reasons = []
+    for line in re.sub(r'Parser key ".+?":', "", message).splitlines():
+        line = line.strip(" -")
+        if unknown := re.fullmatch(r"Expected a dot import path string: (.*)", line):
+            line = f"there is no class {unknown[1]}{_suggestion(unknown[1])}"
+        line = re.sub(r"Problem with given class_path '(?:.*\.)?(.+?)':", r"in \1:", line)
+        line = re.sub(r"<class '(?:.*?\.)?(\w+)'>", r"\1", line).replace(
+            "typing.Literal", "value in "
+        )
+        if line and not re.match(_UNION_NOISE, line):
+            reasons.append(line)
+    text = "; ".join(dict.fromkeys(reasons)).replace(":;", ":")
+    return f"{'.'.join(dict.fromkeys(keys))}: {text}" if keys else text
+
+
+def _suggestion(name: str) -> str:
+    packages = [sys.modules.get(f"relit.{part}") for part in _PACKAGES]
+    known = [public for package in packages for public in getattr(package, "__all__", ())]
+    close = difflib.get_close_matches(name, known, n=1)
+    return f" (did you mean {close[0]}?)" if close else " (give your own as module.Class)"

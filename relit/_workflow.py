@@ -17,6 +17,7 @@ from relit._log import log
 from relit._run_directory import RunDirectory
 from relit.callbacks import ImageLogger, Requeue, _checkpoint_files, _run_settings
 from relit.datamodules import BaseDataModule
+from relit.datamodules._sources import source_signature
 from relit.lit_modules.base import BaseModule
 
 # They change nothing about a trained model or its scores.
@@ -136,6 +137,8 @@ def _describe(
     options = dict(data.hparams) if data is not None else {}
     if isinstance(data, BaseDataModule):
         options |= {field.name: getattr(data, field.name) for field in fields(data)}
+        for split in ("train", "val", "test"):
+            options[split] = _describe_source(options[split], is_records=bool(data._fields))
     description = {
         "limits": _run_settings.limits(trainer),
         "load_best": load_best,
@@ -143,7 +146,7 @@ def _describe(
             "seed_everything": _run_settings.requested_seed(),
             "model": _run_settings.model_settings(model),
             "data": {
-                name: f"<{len(value)} items>" if isinstance(value, list) else _stored.plain(value)
+                name: _stored.plain(value)
                 for name, value in options.items()
                 if name not in _INCIDENTAL_DATA_OPTIONS
             },
@@ -151,6 +154,17 @@ def _describe(
     }
     _stored.stamp(description)
     return description
+
+
+def _describe_source(source: Any, is_records: bool) -> Any:
+    """Files go by name, so that a finished run can say so after its data has gone."""
+    parts = source if isinstance(source, list | tuple) else [source]
+    if source is None or (len(parts) <= 20 and all(isinstance(p, str | Path) for p in parts)):
+        return source
+    if not hasattr(source, "__len__"):
+        return type(source).__name__
+    content = f" ({source_signature(source)[:8]})" if is_records else ""
+    return f"{len(source)} items{content}"
 
 
 def _is_finished(run: RunDirectory, description: dict[str, Any]) -> bool:

@@ -1,21 +1,24 @@
 """The LightningCLI behind `relit fit`, `validate`, `test` and `predict`."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from safetensors.torch import load_model
 
 import relit.datamodules
 import relit.lit_modules  # noqa: F401  With the line above, makes short class names work.
 from relit import _files, _workflow
+from relit._errors import RelitError
 from relit._export import WEIGHTS_FILE
 from relit._log import log
 from relit._run_directory import RunDirectory
 from relit.callbacks import _checkpoint_files
 from relit.callbacks._metrics_logger import MetricsLogger
+from relit.callbacks._progress_lines import ProgressLines
 from relit.lit_modules.base import BaseModule
 from relit.models.loading import rebuilding
 
@@ -78,10 +81,17 @@ class RelitCLI(LightningCLI):
             callbacks.append(_SaveConfig(config))
         if options.enable_checkpointing is None:  # Lightning's default would save everything twice.
             kwargs["enable_checkpointing"] = any(isinstance(c, Checkpoint) for c in callbacks)
+        has_own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
+        if options.enable_progress_bar is None and not (has_own_bar or sys.stdout.isatty()):
+            kwargs["enable_progress_bar"] = False
+            callbacks.append(ProgressLines())
         if options.logger is not False:
             given = [] if options.logger is True else _as_list(options.logger)
             kwargs["logger"] = [MetricsLogger(self._run.root), *given]
-        trainer = super().instantiate_trainer(callbacks=callbacks, **kwargs)
+        try:
+            trainer = super().instantiate_trainer(callbacks=callbacks, **kwargs)
+        except ValueError as error:
+            raise RelitError(f"trainer: {error}") from error
         _workflow.with_requeue(trainer)
         _workflow.with_image_logger(trainer, self.model)
         return trainer
@@ -110,7 +120,7 @@ class RelitCLI(LightningCLI):
     def _find_weights(self, given: str | None) -> Path | None:
         """A checkpoint, the run's export, or None for the module's own `pretrained`."""
         saved = _checkpoint_files.resume_checkpoints(self._run.checkpoints)
-        newest = next(filter(_checkpoint_files.looks_whole, saved), None)
+        newest = next((p for p in saved if _checkpoint_files.is_whole(p, tensors=False)), None)
         if self.subcommand == "fit":
             return newest or (None if given in (None, "last") else Path(given))
         if given == "best":

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import signal as signals
+import subprocess
 from pathlib import Path
 
 import torch
@@ -38,8 +39,13 @@ class SignalAt(Callback):
         self.batches = []
 
     def _send(self, trainer):
-        if trainer.global_rank == self.rank:
-            (os.killpg if self.with_workers else os.kill)(os.getpid(), self.signal)
+        if trainer.global_rank != self.rank:
+            return
+        if self.with_workers:  # From another process: workers rightly obey their own parent.
+            command = f"kill -{int(self.signal)} -{os.getpid()}"
+            subprocess.run(["sh", "-c", command], process_group=0, check=True)
+        else:
+            os.kill(os.getpid(), self.signal)
 
     def _moment(self, trainer, name):
         if len(self.moments) == self.tick:

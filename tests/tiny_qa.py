@@ -5,6 +5,7 @@ import random
 import string
 
 import torch
+import yaml
 from transformers import BertConfig, BertForQuestionAnswering, BertTokenizer
 
 WORDS = ("red", "green", "blue", "river", "stone", "cloud", "north", "south", "salt", "iron")
@@ -45,6 +46,22 @@ def questions(count, seed=0, longest=14):
             }
         )
     return records
+
+
+def write_config(folder, model=None, data=None, trainer=None, **top):
+    """A config for a run of 2 epochs of 5 steps in `folder`/run; returns the arguments to use it."""
+    sets = {"train": questions(18), "val": questions(5, seed=1), "test": questions(5, seed=2)}
+    files = {name: write_jsonl(folder / f"{name}.jsonl", sets[name]) for name in sets}
+    model = {"pretrained": save_model(folder / "bert"), "lr": 1e-2} | (model or {})
+    data = files | WINDOWS | {"batch_size": 4} | (data or {})
+    defaults = {"default_root_dir": str(folder / "run"), "max_epochs": 2, "log_every_n_steps": 1}
+    config = top | {
+        "model": {"class_path": "QAModule", "init_args": model},
+        "data": {"class_path": "QADataModule", "init_args": data},
+        "trainer": defaults | {"accelerator": "cpu"} | (trainer or {}),
+    }
+    (folder / "config.yaml").write_text(yaml.safe_dump(config))
+    return "--config", folder / "config.yaml"
 
 
 def write_jsonl(path, records):

@@ -15,8 +15,9 @@ from transformers import AutoConfig, AutoTokenizer, PretrainedConfig, PreTrained
 from relit._errors import RelitError
 from relit.models.byte_tokenizer import byte_tokenizer
 
-Pretrained = str | Path | dict[str, Any] | PretrainedConfig | nn.Module
-TokenizerSource = str | Path | PreTrainedTokenizerBase
+# Path comes last, or jsonargparse would write any other value to config.yaml as its str().
+Pretrained = str | dict[str, Any] | PretrainedConfig | nn.Module | Path
+TokenizerSource = str | PreTrainedTokenizerBase | Path
 
 
 class Blueprint(TypedDict):
@@ -49,6 +50,8 @@ def explained(what: str, source: object) -> Iterator[None]:
         raise
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
+        if cause.startswith("Repo id must"):
+            cause = "there is no such folder, and it is not a hub name"
         raise RelitError(f"cannot load the {what} {source}: {cause}") from error
 
 

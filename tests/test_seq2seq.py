@@ -2,6 +2,7 @@
 
 import json
 import math
+import pickle
 from pathlib import Path
 
 import pytest
@@ -42,8 +43,8 @@ def trainer(**options):
 
 
 def module(kind, dropout=0.0, **options):
-    options = {"tokenizer": tokenizer(kind), "generation": SHORT} | options
-    return Seq2SeqModule(network(kind, dropout), **options)
+    given = {"pretrained": network(kind, dropout), "tokenizer": tokenizer(kind)}
+    return Seq2SeqModule(**given | {"generation": SHORT} | options)
 
 
 def data(kind, **options):
@@ -254,6 +255,17 @@ def test_outputs_may_pass_twenty_tokens_and_shares_are_reported():
     assert {len(line["prediction"].split()) for line in lines("test/predictions.jsonl")} == {25}
 
 
+def test_evaluation_keeps_a_few_hundred_bytes_per_pair_whatever_the_vocabulary():
+    class Weighing(Callback):
+        def on_test_epoch_end(self, trainer, pl_module):
+            self.kept = len(pickle.dumps(pl_module._pass))
+
+    weighing = Weighing()
+    model = module("gpt2", scorers=[], pretrained=network("gpt2", vocab_size=2000))
+    trainer(callbacks=weighing).test(model, data("gpt2", test=pairs(64)), verbose=False)
+    assert 64 * 20 < weighing.kept < 64 * 400  # One token's logits are 8,000 bytes.
+
+
 def test_loss_only_never_generates():
     model = module("t5", prediction_loss_only=True)
     model.model.generate = None
@@ -305,4 +317,4 @@ def test_samples_reach_the_file_tensorboard_and_wandb_as_plain_text(tmp_path, mo
 )
 def test_bad_options_are_refused_at_once(options, message):
     with pytest.raises(RelitError, match=message):
-        Seq2SeqModule(**{"pretrained": network("t5")} | options)
+        module("t5", **options)

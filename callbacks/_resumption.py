@@ -82,6 +82,9 @@ class Resumption:
         _run_settings.warn_of_inexact_loaders(trainer)
         self._settings["data"] = _run_settings.data_settings(trainer)
         if loaded is not None:
+            if isinstance(trainer.train_dataloader, FollowsTrainer):
+                # Lightning does not always call it, and a stream can name the shard that changed.
+                trainer.train_dataloader.load_state_dict(loaded["settings"].get("data", {}))
             self._refuse_changes()
             log.info(f"resuming at step {trainer.global_step:,}, restart {self.restarts}")
             if changes := _stored.differences(

@@ -30,6 +30,9 @@ class Copied(str):
 
     copy: Path
 
+    def __str__(self) -> str:
+        return self  # So that `str(path)` keeps the copy.
+
 
 def find_files(
     source: str | Path | Sequence[str | Path], suffixes: Collection[str] | None = None

@@ -175,7 +175,7 @@ class BaseDataModule(LightningDataModule):
         return source
 
     def _parse_options(self) -> Any:
-        """Any options that change what `_parse` makes of `_group_field`."""
+        """The options that shape `_parse`. They must hold across the resume of a stream."""
 
     def _record_schema(self) -> pa.Schema | None:
         """The columns that `_parse` returns. None takes the user's data set as it is."""

@@ -21,7 +21,7 @@ from relit.datamodules._files import find_files
 from relit.datamodules._own_files import OwnFiles
 from relit.datamodules._padding import padded
 from relit.datamodules._preparation import Preparation
-from relit.datamodules._sequence_files import SUFFIXES, for_streaming, read_files
+from relit.datamodules._sequence_files import SUFFIXES, read_files
 from relit.datamodules._sources import source_signature
 from relit.datamodules._syntax_trees import KINDS
 from relit.datamodules._token_windows import TokenDtype, check_ids, windows
@@ -150,11 +150,8 @@ class CausalLMDataModule(BaseDataModule):
         read = partial(read_files, file_format=self.format, midi=self._codec)
         return OwnFiles([[file] for file in files], read, one_record_each=self.format != "py150")
 
-    def _streamed(self, source: Any, split: str) -> Any:
-        if self.format == "records":
-            return source
-        self._paths(split)
-        return for_streaming(source, self.format, self._codec)
+    def _parse_options(self) -> Any:
+        return self.token_dtype
 
     def _record_schema(self) -> pa.Schema:
         return _sequences.SCHEMA

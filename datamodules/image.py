@@ -17,6 +17,7 @@ from relit._photos import centre_crop, random_crop
 from relit._screenshots import in_channels_of
 from relit.datamodules._files import find_files, format_suffix, list_files
 from relit.datamodules._hub import load_named_dataset
+from relit.datamodules._own_files import OwnFiles
 from relit.datamodules._patch_batches import collate_patches
 from relit.datamodules._preparation import Preparation
 from relit.datamodules._records import required
@@ -85,16 +86,22 @@ class ImageDataModule(BaseDataModule):
         return source_signature(_image_locations(source, split) or source, name=split)
 
     def _read(self, split: str) -> Iterator[tuple[str, dict[str, Any]]]:
-        source = getattr(self, split)
+        source = self._streamed(getattr(self, split), split)
+        if isinstance(source, OwnFiles):
+            return (record for group in source.groups for record in source.read(group))
+        return read_records(source, fields=self._fields, columns=self.columns, name=split)
+
+    def _streamed(self, source: Any, split: str) -> Any:
         if locations := _image_locations(source, split):
-            return ((located(path), {"file": path}) for path in find_files(locations, _SUFFIXES))
+            groups = [[path] for path in find_files(locations, _SUFFIXES)]
+            return OwnFiles(groups, _file_records, one_record_each=True)
         if isinstance(source, str | Path):
             source = load_named_dataset(source, split) or source
         if isinstance(source, list | tuple):
             source = [{"image": x} if isinstance(x, Image.Image | bytes) else x for x in source]
         elif hasattr(source, "cast_column"):
             source = _undecoded(source)
-        return read_records(source, fields=self._fields, columns=self.columns, name=split)
+        return source
 
     def _record_schema(self) -> pa.Schema:
         return pa.schema(IMAGE_COLUMNS)
@@ -134,6 +141,10 @@ class ImageDataModule(BaseDataModule):
 
     def _answer(self) -> DataOffer:
         return DataOffer(pixels=PixelAnswer(photo_mask_ratio=self.mask_ratio))
+
+
+def _file_records(paths: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    return ((located(path), {"file": path}) for path in paths)
 
 
 def _image_locations(source: Any, split: str) -> list[Path | str]:

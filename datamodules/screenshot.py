@@ -14,7 +14,7 @@ from relit import _stored
 from relit._batches import PixelBatch
 from relit._errors import RelitError
 from relit._handshake import DataOffer, PixelAnswer, PixelOffer
-from relit._labels import LabelSet
+from relit._labels import LabelSet, as_label
 from relit._log import log
 from relit._masking import SPAN_WEIGHTS, masked_count, span_mask
 from relit._screenshots import in_channels_of, on_white_page, portable, renderer_for
@@ -25,6 +25,7 @@ from relit.datamodules._preparation import Preparation
 from relit.datamodules._screenshot_maker import ScreenshotMaker
 from relit.datamodules._sources import read_records
 from relit.datamodules._stored_images import load_image
+from relit.datamodules._token_windows import TokenDtype, token_ids
 from relit.datamodules.base import BaseDataModule
 from relit.models.pixel import PixelMAEConfig
 
@@ -51,6 +52,7 @@ class ScreenshotDataModule(BaseDataModule):
         classes: The labels, in order; by default those of the training data, sorted.
         regression: Labels are scores; by default, if all are numbers and some are not whole.
         label_words: What the text decoder should write for each class, as in {0: bad, 1: good}.
+        token_dtype: The little-endian type of `tokens` that are given as raw bytes.
     """
 
     rendering: dict[str, Any] | None = None
@@ -64,6 +66,7 @@ class ScreenshotDataModule(BaseDataModule):
     classes: list[Any] | None = None
     regression: bool | None = None
     label_words: dict[Any, Any] | None = None
+    token_dtype: TokenDtype | None = None
 
     _fields = _screenshot_records.FIELDS
     _label_fields = ("label",)
@@ -87,6 +90,7 @@ class ScreenshotDataModule(BaseDataModule):
         return batch
 
     def teardown(self, stage: str) -> None:
+        super().teardown(stage)
         self._report.close()
 
     def _negotiate(self, preparation: Preparation) -> None:
@@ -135,12 +139,20 @@ class ScreenshotDataModule(BaseDataModule):
         own = config.label_set and LabelSet(**config.label_set)
         fitting = self.trainer is None or self.trainer.state.fn == "fit"
         reads = self._has("train") and (fitting or own is None)
-        training = preparation.records("train").dataset if reads else None
+        training = None
+        if self.streaming and self.classes is not None:  # They stand in for the training labels.
+            numbers = [type(name) in (int, float) for name in self.classes]
+            training = {"label": list(map(as_label, self.classes)), "label_is_number": numbers}
+        elif self.streaming and not (own or self.regression):
+            raise RelitError("a stream's labels are not read first; set `classes` or `regression`")
+        elif reads and not self.streaming:
+            training = preparation.records("train").dataset
         return choose_labels(own, training, self.classes, self.regression, self.label_words)
 
     def _signature(self, split: str) -> Any:
         is_pydoc = self._is_pydoc(split)
-        return [_pydoc.paragraphs() if is_pydoc else super()._signature(split), self._fine_tuning]
+        source = _pydoc.paragraphs() if is_pydoc else super()._signature(split)
+        return [source, self._fine_tuning, self.token_dtype]
 
     def _read(self, split: str) -> Iterator[tuple[str, dict[str, Any]]]:
         if not self._is_pydoc(split):
@@ -148,13 +160,21 @@ class ScreenshotDataModule(BaseDataModule):
         records = [{"text": text} for text in _pydoc.paragraphs()]
         return read_records(records, fields=self._fields, name=_pydoc.SOURCE)
 
+    def _streamed(self, source: Any, split: str) -> Any:
+        return [record for _, record in self._read(split)] if self._is_pydoc(split) else source
+
     def _is_pydoc(self, split: str) -> bool:
         return isinstance(source := getattr(self, split), str) and source == _pydoc.SOURCE
+
+    def _parse_options(self) -> Any:
+        return self.token_dtype
 
     def _record_schema(self) -> pa.Schema:
         return pa.schema(_screenshot_records.COLUMNS)
 
     def _parse(self, record: dict[str, Any], labelled: bool) -> dict[str, Any] | None:
+        if isinstance(record.get("tokens"), bytes) and not record.get("text"):
+            record = record | {"tokens": token_ids(record["tokens"], self.token_dtype)}
         # Predictions are matched to records by their order, so none may be skipped.
         keep_blank = self._fine_tuning and not labelled
         return _screenshot_records.parse(record, self._fine_tuning and labelled, keep_blank)

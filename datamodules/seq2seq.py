@@ -13,6 +13,7 @@ from relit._errors import RelitError
 from relit._handshake import DataOffer
 from relit._pairs import IGNORED, PairFormat, Tokens, measured
 from relit.datamodules import _pair_records
+from relit.datamodules._own_files import OwnFiles
 from relit.datamodules._padding import padded
 from relit.datamodules._preparation import Preparation
 from relit.datamodules._sources import source_signature
@@ -75,6 +76,13 @@ class Seq2SeqDataModule(BaseDataModule):
     def _read(self, split: str) -> Iterator[tuple[str, dict[str, Any]]]:
         files = _pair_records.parallel_files(getattr(self, split), split)
         return _pair_records.read_parallel(files) if files else super()._read(split)
+
+    def _streamed(self, source: Any, split: str) -> Any:
+        files = _pair_records.parallel_files(source, split)
+        return OwnFiles([files], _pair_records.read_parallel) if files else source
+
+    def _parse_options(self) -> Any:
+        return self.languages
 
     def _record_schema(self) -> pa.Schema:
         return _pair_records.SCHEMA

@@ -17,7 +17,9 @@ _NEEDLESS_WARNINGS = (
     # DDP must look for them to resume exactly.
     r".*find_unused_parameters=True was specified",
 )
-_UNION_NOISE = "Expected a path but|Does not validate against|Subtypes:|Errors:|Given value|Expected a NoneType"
+_UNION_NOISE = re.compile(
+    "Expected a (path but|NoneType)|Does not validate against|Subtypes:|Errors:|Given value"
+)
 _PACKAGES = ("lit_modules", "datamodules", "callbacks")
 
 
@@ -42,6 +44,8 @@ def one_line(error: BaseException) -> str | None:
         cause = cause.__cause__
     if isinstance(error, ArgumentError):
         return _condensed(str(error))
+    if isinstance(error, RuntimeError) and re.search(r"Connection \w+ by peer", str(error)):
+        return "another rank has stopped; its own output gives the cause"
     if isinstance(error, OSError) and error.errno is not None:
         return f"{error.strerror}: {error.filename}" if error.filename else error.strerror
     return str(error) if type(error).__name__ == "MisconfigurationException" else None
@@ -59,7 +63,7 @@ def _condensed(message: str) -> str:
         line = re.sub(r"<class '(?:.*?\.)?(\w+)'>", r"\1", line).replace(
             "typing.Literal", "value in "
         )
-        if line and not re.match(_UNION_NOISE, line):
+        if line and not _UNION_NOISE.match(line):
             reasons.append(line)
     text = "; ".join(dict.fromkeys(reasons)).replace(":;", ":")
     return f"{'.'.join(dict.fromkeys(keys))}: {text}" if keys else text

@@ -26,8 +26,9 @@ class Share:
     # Gives their numbers, unless they are all of the shard's. Called only when they are due.
     choose: Callable[[], np.ndarray] | None = None
 
-    def rows(self) -> Sequence[int] | np.ndarray:
-        return range(self.count) if self.choose is None else self.choose()
+    def rows(self) -> Sequence[int]:
+        # An array's memoryview gives Python's own ints, and faster than the array gives NumPy's.
+        return range(self.count) if self.choose is None else self.choose().data
 
 
 class Window:
@@ -39,12 +40,12 @@ class Window:
         self._rows = [share.rows() for share in shares]
         self._starts = [0, *accumulate(share.count for share in shares)]
         size = self._starts[-1]
-        self._order = range(size) if seed is None else epoch_order(size, seed, 0)
+        self._order = range(size) if seed is None else epoch_order(size, seed, 0).data
 
     def __getitem__(self, position: int) -> tuple[Shard, int]:
-        place = int(self._order[position])
+        place = self._order[position]
         number = bisect_right(self._starts, place) - 1
-        return self.shards[number], int(self._rows[number][place - self._starts[number]])
+        return self.shards[number], self._rows[number][place - self._starts[number]]
 
 
 class _Pass:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from relit import _files
+from relit import _files, _stored
 from relit._errors import RelitError
 from relit.datamodules._cache import Cache, Interrupted, digest
 from relit.datamodules._files import is_http, is_url
@@ -65,6 +65,9 @@ class StreamPreparation(Preparation):
         if split == "train":
             weights = stream.plan.weights
             identity |= {
+                # A stream is not hashed once parsed, so these stand for how it is read.
+                "columns": sorted(map(list, (data.columns or {}).items())),
+                "parsing": _stored.plain(data._parse_options()),
                 "mixture": [float(weight / sum(weights)) for weight in weights],
                 "epoch_size": data.epoch_size,
             }

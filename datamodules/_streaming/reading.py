@@ -31,10 +31,12 @@ class Stream:
 
 
 def scan(share: Share, naming: Naming, cache: ShardCache) -> Iterator[Record]:
+    if not share.count:
+        return
     rows = share.shard.open(cache)
     assert rows is not None
     for row in share.rows():
-        yield _named(naming, *rows(int(row)))
+        yield _named(naming, *rows(row))
 
 
 def _named(naming: Naming, origin: str, raw: Any) -> Record:

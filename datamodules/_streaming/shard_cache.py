@@ -59,14 +59,15 @@ class ShardCache:
     # Shards that this object added although those in use left no room.
     overruns: int = 0
 
-    def open(self, key: str, unpack: Unpack, size: int, ahead: bool = False) -> pa.Table | None:
+    def open(self, key: str, unpack: Unpack, rows: int, size: int, ahead: bool) -> pa.Table | None:
         """Map the entry `key`, making it if need be. If `ahead`, only where there is room."""
         entry = self.folder / f"{key}.arrow"
-        with suppress(FileNotFoundError):
-            return _mapped(entry)
+        if (table := _if_whole(entry, rows)) is not None:
+            return table
         with self.scratch(key) as scratch:
-            with suppress(FileNotFoundError):  # Another process made it while this one waited.
-                return _mapped(entry)
+            # Another process may have made it while this one waited.
+            if (table := _if_whole(entry, rows)) is not None:
+                return table
             largest = max((size for _, size, _ in self._entries()), default=0)
             if not self._make_room(max(size, largest)) and ahead:
                 return None
@@ -150,8 +151,15 @@ def _mapped(path: Path) -> pa.Table:
         _lock(file, fcntl.LOCK_SH)  # The mapping keeps it until the table is dropped.
         os.utime(file.fileno())
         content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return pa.ipc.open_stream(pa.py_buffer(content)).read_all()
+
+
+def _if_whole(path: Path, rows: int) -> pa.Table | None:
+    """None for an entry that is absent or cut short, either of which is made again."""
     try:
-        return pa.ipc.open_stream(pa.py_buffer(content)).read_all()
-    except (pa.ArrowException, OSError) as error:
-        path.unlink(missing_ok=True)
-        raise FileNotFoundError(path) from error  # A damaged entry is made again.
+        table = _mapped(path)
+    except RelitError:
+        raise
+    except (OSError, ValueError, pa.ArrowException):
+        return None
+    return table if len(table) == rows else None

@@ -57,7 +57,7 @@ class StoredShard:
     format: Format
 
     def open(self, cache: ShardCache, ahead: bool = False) -> Rows | None:
-        table = cache.open(self.key, self._unpack, self.size, ahead)
+        table = cache.open(self.key, self._unpack, self.rows, self.size, ahead)
         if table is None:
             return None
         columns = list(zip(table.column_names, table.columns, strict=True))

@@ -56,7 +56,7 @@ def read(path: str | Path) -> dict[str, Any]:
     """Load lazily: tensors stay on disk until they are used."""
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except FileNotFoundError:
+    except (FileNotFoundError, IsADirectoryError):
         raise RelitError(f"there is no checkpoint {path}") from None
     except pickle.UnpicklingError as error:
         raise RelitError(f"{path} holds Python objects, which relit does not unpickle") from error

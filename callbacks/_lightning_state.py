@@ -86,9 +86,13 @@ def started_wandb_run(logger: WandbLogger) -> Any:
     return logger._experiment
 
 
-def restart_wandb_run(logger: WandbLogger) -> None:
-    logger.experiment.finish()
-    logger._experiment = None
+def close_wandb_run(logger: WandbLogger, exit_code: int = 0) -> None:
+    """The logger opens its run again if it is used later."""
+    if logger._experiment is not None:
+        if exit_code:
+            logger._experiment.mark_preempting()
+        logger._experiment.finish(exit_code)
+        logger._experiment = None
 
 
 def callbacks(trainer: Trainer) -> list[Callback]:
@@ -115,7 +119,8 @@ def capture(trainer: Trainer, phase: Phase) -> dict[str, Any]:
         "should_stop": trainer.should_stop,
         "validation_batches": dict(loop.val_loop._seen_batches_per_dataloader),
         "callback_metrics": _on_host(trainer._logger_connector._callback_metrics),
-        "saved_steps": [getattr(c, "_last_global_step_saved", 0) for c in callbacks(trainer)],
+        "saved_steps": {one.state_key: one._last_global_step_saved for one in _savers(trainer)},
+        "validation_total": loop.val_loop.batch_progress.total.completed,
         "epoch_sums": _ranks.gathered(_epoch_sums(trainer)),
     }
 
@@ -144,9 +149,8 @@ def restore(trainer: Trainer, state: dict[str, Any]) -> None:
     fit_loop._restarting = loop._restarting = loop.val_loop._restarting = False
     loop._restart_stage = loop.val_loop._restart_stage = RestartStage.NONE
     trainer._logger_connector._callback_metrics.update(state["callback_metrics"])
-    for callback, step in zip(callbacks(trainer), state["saved_steps"], strict=False):
-        if isinstance(callback, ModelCheckpoint):
-            callback._last_global_step_saved = step
+    for saver in _savers(trainer):
+        saver._last_global_step_saved = state["saved_steps"].get(saver.state_key, 0)
     if trainer.enable_validation and trainer.val_dataloaders is None:
         trainer.validating = True
         loop.val_loop.setup_data()  # Later it would clear the counts below.
@@ -163,9 +167,13 @@ def restore(trainer: Trainer, state: dict[str, Any]) -> None:
     steps = math.ceil(state["batches"] / before)
     batches = int(min(steps * accumulate, trainer.num_training_batches))
     total = state["total_batches"] * accumulate // before
-    for tracker, n in ((loop.batch_progress.current, batches), (loop.batch_progress.total, total)):
+    for tracker, count in (
+        (loop.batch_progress.current, batches),
+        (loop.batch_progress.total, total),
+        (loop.val_loop.batch_progress.total, state["validation_total"]),
+    ):
         tracker.reset()
-        tracker.increment_by(n)
+        tracker.increment_by(count)
     loop.batch_progress.is_last_batch = state["is_last_batch"]
     if len(state["epoch_sums"]) == _ranks.world_size():
         _restore_epoch_sums(trainer, state["epoch_sums"][_ranks.rank()])
@@ -185,6 +193,10 @@ def restore(trainer: Trainer, state: dict[str, Any]) -> None:
         loop._restarting = True  # Keeps the loop open after an epoch's last batch.
         loop.val_loop._has_run = False
         _once(loop, "advance", go_to_validation)
+
+
+def _savers(trainer: Trainer) -> list[ModelCheckpoint]:
+    return [one for one in callbacks(trainer) if isinstance(one, ModelCheckpoint)]
 
 
 def _on_host(values: dict[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import signal
 from enum import IntEnum
+from threading import Thread
 from typing import NoReturn
 
 import torch
@@ -13,6 +14,9 @@ from relit import _ranks, _signals
 from relit._errors import RelitError
 from relit._log import log
 from relit.callbacks import _slurm
+from relit.callbacks._trainer_setup import flush_loggers
+
+_SECONDS_FOR_LOGGERS = 20
 
 
 class Action(IntEnum):
@@ -52,6 +56,10 @@ class Preemption:
     def leave(self, trainer: Trainer, action: Action) -> NoReturn:
         """Call once everything is saved: SLURM's SIGTERM follows a requeue at once."""
         job, failure = _slurm.job_id(), None
+        # In a thread, so that a logger with no network cannot use up the grace period.
+        flush = Thread(target=flush_loggers, args=(trainer, self._exit_code), daemon=True)
+        flush.start()
+        flush.join(_SECONDS_FOR_LOGGERS)
         if trainer.is_global_zero and action is Action.REQUEUE and job is not None:
             try:
                 _slurm.requeue(job)

@@ -44,6 +44,14 @@ def anchor_loggers(trainer: Trainer, run: RunDirectory) -> None:
             _keep_wandb_run(logger, run)
 
 
+def flush_loggers(trainer: Trainer, exit_code: int = 0) -> None:
+    """Write out what is buffered; after a requeue, SLURM kills W&B's helper process too."""
+    for logger in trainer.loggers:
+        logger.finalize("success")
+        if isinstance(logger, WandbLogger):
+            _lightning_state.close_wandb_run(logger, exit_code)
+
+
 def _keep_wandb_run(logger: WandbLogger, run: RunDirectory) -> None:
     options = _lightning_state.wandb_options(logger)
     if options["dir"] == ".":
@@ -60,4 +68,4 @@ def _keep_wandb_run(logger: WandbLogger, run: RunDirectory) -> None:
             f"W&B run {started.id} stays empty, as logging continues in run {options['id']}; "
             "relit.fit, or an `id` for the WandbLogger, avoids this"
         )
-        _lightning_state.restart_wandb_run(logger)
+        _lightning_state.close_wandb_run(logger)

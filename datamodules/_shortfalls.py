@@ -9,11 +9,11 @@ from relit._log import log
 from relit.rendering import Drawing, describe_missing
 
 _MEANINGS = {
-    "clipped": "glyphs lost ink at the top or bottom edge (see rendering's font_size and baseline)",
-    "unfit": "texts did not fit the image and lost their end",
-    "overwritten": "texts reached the last patch, which the black patch overwrote",
-    "cut tokens": "target tokens were cut (see max_length or sequence_length)",
-    "all drawn": "texts were drawn whole and left none to predict (see drawn_tokens)",
+    "clipped": "glyphs cut off at the top or bottom edge (see rendering's font_size and baseline)",
+    "unfit": "texts that did not fit the image and lost their end",
+    "overwritten": "texts whose end lies under the black patch, as they fill the image",
+    "cut tokens": "target tokens that were cut (see max_length or sequence_length)",
+    "all drawn": "texts that were drawn whole and left none to predict (see drawn_tokens)",
 }
 
 Plain = dict[str, dict[str, int]]
@@ -42,7 +42,7 @@ class Shortfalls:
         self.missing.update(other["missing"])
 
     def lines(self) -> dict[str, str]:
-        lines = {k: f"{self.counts[k]:,} {text}" for k, text in _MEANINGS.items() if self.counts[k]}
+        lines = {k: f"{text}: {self.counts[k]:,}" for k, text in _MEANINGS.items() if self.counts[k]}
         return lines | ({"missing": describe_missing(self.missing)} if self.missing else {})
 
 

@@ -102,7 +102,8 @@ def _branch(node: ast.AST) -> _Branch:
     if isinstance(node, ast.Constant | ast.MatchSingleton):
         return (*_constant(node.value), [])
     node_type = "NameParam" if isinstance(node, ast.arg) else type(node).__name__
-    value, children = None, []
+    value = None
+    children: list[Any] = []
     for field, content in ast.iter_fields(node):
         if field in _IGNORED_FIELDS:
             continue

@@ -49,7 +49,7 @@ class MidiCodec:
         """A file's events, and the number of notes that the vocabulary has no place for."""
         from symusic import Score
 
-        score = Score.from_midi(content)
+        score: Any = Score.from_midi(content)
         kept = self._events.preprocess_score(score)
         if not kept.note_num():
             raise ValueError("it has no notes within the vocabulary")

@@ -38,21 +38,24 @@ def _inked_width(picture: np.ndarray) -> int:
 
 def _draw(blocks: list[Cells], stacked: bool, caption: str) -> Image.Image:
     font = ImageFont.load_default(12)
-    titled = any(title for title, _ in blocks[0])
-    pictures, texts, top = [], [], _MARGIN
-    for cells in blocks:
-        if not stacked and titled and not pictures:
-            top += _TITLE_HEIGHT
-        for number, (title, picture) in enumerate(cells):
-            height, width, _ = picture.shape
-            if stacked:
-                left, y = _MARGIN + titled * _TITLE_WIDTH, top + number * (height + _GAP)
-                texts.append((_MARGIN, y, title))
-            else:
-                left, y = _MARGIN + number * (width + _GAP), top
-                texts.append((left, _MARGIN, title if cells is blocks[0] else ""))
-            pictures.append((left, y, picture))
-        top = y + height + _MARGIN
+    titles = [title for title, _ in blocks[0]]
+    height, width, _ = blocks[0][0][1].shape
+    count, titled = len(titles), any(titles)
+    # From one picture of a block to the next, and the size of a block.
+    step = (0, height + _GAP) if stacked else (width + _GAP, 0)
+    size = (step[0] * (count - 1) + width + _MARGIN, step[1] * (count - 1) + height + _MARGIN)
+    left = _MARGIN + _TITLE_WIDTH * (titled and stacked)
+    top = _MARGIN + _TITLE_HEIGHT * (titled and not stacked)
+    columns = max((_LINE_WIDTH + _MARGIN) // size[0], 1)
+    pictures, texts = [], []
+    for number, cells in enumerate(blocks):
+        row, column = divmod(number, columns)
+        for place, (title, picture) in enumerate(cells):
+            x, y = left + column * size[0] + place * step[0], top + row * size[1] + place * step[1]
+            pictures.append((x, y, picture))
+            if not (column if stacked else row):
+                texts.append((_MARGIN, y, title) if stacked else (x, _MARGIN, title))
+    top += (row + 1) * size[1]
     lines = caption.splitlines()
     texts += [(_MARGIN, top + number * _TITLE_HEIGHT, line) for number, line in enumerate(lines)]
     right = max(

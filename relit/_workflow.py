@@ -16,6 +16,7 @@ from relit._handshake import DrawsPictures
 from relit._log import log
 from relit._run_directory import RunDirectory
 from relit.callbacks import ImageLogger, Requeue, _checkpoint_files, _run_settings
+from relit.callbacks._trainer_setup import flush_loggers
 from relit.datamodules import BaseDataModule
 from relit.datamodules._sources import source_signature
 from relit.lit_modules.base import BaseModule
@@ -81,6 +82,7 @@ def fit(
             _files.write_json(run.finished_with, description)
             _files.write_json(run.all_results, results)
         trainer.strategy.barrier()
+        flush_loggers(trainer)
         log.info(f"finished; the model is in {run.model}")
         return results
 

@@ -68,7 +68,7 @@ class RelitCLI(LightningCLI):
         self._run = RunDirectory(options.trainer.default_root_dir or ".")
         self._weights = self._find_weights(options.ckpt_path)
         blueprint = None
-        if self._weights is not None and self._weights.is_file():
+        if self._weights is not None and self._weights != self._run.model:
             blueprint = _checkpoint_files.read(self._weights).get("relit_blueprint")
         with rebuilding(self._weights if self._weights == self._run.model else blueprint):
             super().instantiate_classes()
@@ -127,10 +127,7 @@ class RelitCLI(LightningCLI):
             return _workflow.best_checkpoint(self._run)
         if given is None and self._run.finished and self._run.model.is_dir():
             return self._run.model
-        if given is None or (given == "last" and newest):
-            return newest
-        _checkpoint_files.read(given)
-        return Path(given)
+        return newest if given is None or (given == "last" and newest) else Path(given)
 
     def _load_weights(self, model: LightningModule) -> None:
         weights = self._weights

@@ -5,6 +5,8 @@ import gc
 import datasets  # noqa: F401
 import matplotlib.backends.backend_agg
 import matplotlib.figure  # noqa: F401
+import rouge_score.rouge_scorer  # noqa: F401
+import sacrebleu  # noqa: F401
 import torch._dynamo  # noqa: F401
 import transformers
 

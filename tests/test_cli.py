@@ -139,14 +139,14 @@ def test_load_best_exports_the_best_and_overlays_keep_the_run_directory(tmp_path
 
 
 def test_a_crashed_test_does_not_look_finished(tmp_path):
-    (tmp_path / "callbacks.py").write_text(
+    (tmp_path / "mine.py").write_text(
         "import lightning\n"
         "class Crash(lightning.Callback):\n"
         "    def on_test_start(self, trainer, pl_module):\n"
         "        raise RuntimeError('crash')\n"
     )
     config = tiny_qa.write_config(tmp_path, trainer={"max_epochs": 1})
-    output = relit("fit", *config, "--trainer.callbacks=callbacks.Crash", code=1, cwd=tmp_path)
+    output = relit("fit", *config, "--trainer.callbacks=mine.Crash", code=1, cwd=tmp_path)
     assert "RuntimeError: crash" in output and not (tmp_path / "run/all_results.json").exists()
     relit("fit", *config)
     assert read(tmp_path / "run/all_results.json")["train_samples"] == 18
@@ -200,6 +200,6 @@ def test_recipes_are_listed_and_copied_but_never_overwritten(tmp_path):
     small = (f"--model.pretrained={tiny}", "--model.lr=0.01", "--trainer.max_epochs=2")
     for name, more in (("qa-demo", ()), ("qa", (*samples, "--data.val_fraction=0.1"))):
         relit("fit", f"--config=configs/{name}.yaml", *small, *more, cwd=tmp_path)
-        losses = [float(row["eval_loss"]) for row in metric_rows(tmp_path / "runs" / name)]
+        losses = [float(row["loss_aggr"]) for row in metric_rows(tmp_path / "runs" / name)]
         assert losses[1] < losses[0]
         assert len(read(tmp_path / "runs" / name / "test/predictions.json")) == 16

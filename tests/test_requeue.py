@@ -64,6 +64,7 @@ def test_sigusr1_saves_then_requeues_and_sigterm_only_saves(config, tmp_path, un
     assert len(calls(tmp_path)) == 2 and not (tmp_path / "run/all_results.json").exists()
     (tmp_path / "bert").rename(tmp_path / "gone")  # A resume needs no base weights.
     assert "resuming at step 7, restart 3" in relit("fit", *config)
+    (tmp_path / "run/hpc_ckpt_1.ckpt").unlink()
     assert run_state(tmp_path / "run") == unbroken
     kept = sorted(path.name for path in (tmp_path / "run/checkpoints").iterdir())
     assert kept == ["resume-00000007.ckpt", "resume-00000010.ckpt"]

@@ -161,7 +161,7 @@ def test_one_interruption_straight_after_another(build, pretrained, tmp_path):
 
 def extend(scenario, longer, root):
     without_curves()
-    build, pretrained, options = scenario
+    build, pretrained, _ = scenario
     first, second, unbroken = SignalAt(), SignalAt(), SignalAt()
     assert attempt(scenario, root / "extended", first)
     assert attempt((build, pretrained, longer), root / "extended", second)

@@ -204,8 +204,8 @@ def test_what_drawing_loses_is_added_up_and_reported(tmp_path, caplog, num_worke
     with caplog.at_level(logging.WARNING, "relit"):
         trainer(tmp_path, max_epochs=2).fit(mae(), data)
     totals = [line for line in caplog.messages if line.startswith("train, all 10 examples")]
-    assert clipped and any(f"{2 * clipped} glyphs lost ink" in line for line in totals)
-    assert any("2 texts did not fit" in line for line in totals)
+    assert clipped and any(line.endswith(f"baseline): {2 * clipped}") for line in totals)
+    assert any(line.endswith("lost their end: 2") for line in totals)
     assert any("boxes, 12 in all (U+6F22" in line for line in totals)
     assert sum("train, first" in line and "boxes" in line for line in caplog.messages) == 1
 

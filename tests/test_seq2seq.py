@@ -80,7 +80,8 @@ def plain_loss(kind, model, records, smoothing=0.0):
 
 def step_gradients(kind, batch_size, accumulate, packing=True, **options):
     """Of one step over seven pairs, read off plain SGD at rate 1."""
-    model = module(kind, lr=1.0, optimizer=torch.optim.SGD, label_smoothing=0.1, packing=packing)
+    sgd = {"lr": 1.0, "optimizer": torch.optim.SGD}
+    model = module(kind, **sgd, label_smoothing=0.1, packing=packing, scorers=[])
     fitting = trainer(max_epochs=1, accumulate_grad_batches=accumulate)
     fitting.fit(model, data(kind, train=pairs(7), batch_size=batch_size, **options))
     assert fitting.global_step == 1

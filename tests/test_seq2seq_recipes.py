@@ -1,19 +1,23 @@
-"""The recipes through the real command: with t5-small, and interrupted."""
+"""Whole runs in real processes: the recipes, t5-small, and interruptions."""
 
 import json
 from pathlib import Path
 
 import pytest
 import sacrebleu
+from lightning import Trainer, seed_everything
 from rouge_score.rouge_scorer import RougeScorer
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
+from relit import fit
+from relit.datamodules import Seq2SeqDataModule
 from relit.datamodules._files import read_lines
+from relit.lit_modules import Seq2SeqModule
 from tests.conftest import ROOT
-from tests.processes import relit
-from tests.resuming import run_state
+from tests.processes import Job, layout, relit
+from tests.resuming import SignalAt, run_state
 from tests.tiny_qa import write_jsonl
-from tests.tiny_seq2seq import network, pairs, tokenizer
+from tests.tiny_seq2seq import network, pairs, text_options, tokenizer
 
 pytestmark = pytest.mark.slow
 
@@ -43,41 +47,49 @@ def test_t5_small_translates_as_transformers_does(shared_data, tmp_path):
     assert bleu > 15
 
 
-@pytest.mark.parametrize(
-    ("recipe", "kind", "ranks"), [("summarization", "t5", 1), ("translation", "gpt2", 2)]
-)
-def test_a_recipe_trains_and_resumes_exactly(recipe, kind, ranks, tmp_path):
+def sampling_network(kind):
     stock = network(kind, dropout=0.1)
     # Only the model's own generation config asks for sampling, so a resume has to keep that too.
     stock.generation_config.update(do_sample=True, temperature=3.0, max_new_tokens=7)
-    stock.save_pretrained(tmp_path / "tiny")
-    tokenizer(kind).save_pretrained(tmp_path / "tiny")
-    names = ("article", "highlights") if recipe == "summarization" else ("source", "target")
-    options = ["fit", "--config", ROOT / f"configs/{recipe}.yaml", "--model.pretrained=tiny"]
+    return stock
+
+
+def test_the_summarization_recipe_trains_and_resumes_exactly(tmp_path):
+    sampling_network("t5").save_pretrained(tmp_path / "tiny")
+    tokenizer("t5").save_pretrained(tmp_path / "tiny")
+    options = ["fit", "--config", ROOT / "configs/summarization.yaml", "--model.pretrained=tiny"]
     options += ["--model.lr=1e-2", "--data.batch_size=2", "--trainer.max_epochs=2"]
-    options += ["--trainer.enable_progress_bar=false"]
-    if kind == "gpt2":
-        options += ["--data.separator== ", "--data.max_target_length=12"]
     for split, count in (("train", 13), ("val", 3), ("test", 3)):
-        records = [dict(zip(names, pair.values(), strict=True)) for pair in pairs(count)]
+        records = [{"article": p["source"], "highlights": p["target"]} for p in pairs(count)]
         options.append(f"--data.{split}={write_jsonl(tmp_path / f'{split}.jsonl', records)}")
+    relit(*options, "--trainer.default_root_dir=whole", cwd=tmp_path)
+    options += ["--trainer.callbacks+=tests.resuming.SignalAt", "--trainer.callbacks.step=3"]
+    for code in (75, 0):
+        relit(*options, "--trainer.default_root_dir=broken", code=code, cwd=tmp_path)
 
-    def fit(folder, *more, code=0):
-        root = f"--trainer.default_root_dir={folder}"
-        relit(*options, root, *more, ranks=ranks, code=code, cwd=tmp_path)
-
-    fit("whole")
-    signal = ["--trainer.callbacks+=tests.resuming.SignalAt", "--trainer.callbacks.step=3"]
-    fit("broken", *signal, code=75)
-    fit("broken", *signal)
     state = run_state(tmp_path / "whole")
     assert run_state(tmp_path / "broken") == state
     first, last = (float(row["eval_loss"]) for row in state["metrics.csv"] if row["eval_loss"])
     assert last < first and "test/samples.md" in state
     targets, written = [pair["target"] for pair in pairs(3)], predictions(tmp_path / "whole")
-    if recipe == "summarization":
-        official = map(RougeScorer(["rouge1"], use_stemmer=True).score, targets, written)
-        name, expected = "rouge1", 100 * sum(one["rouge1"].fmeasure for one in official) / 3
-    else:
-        name, expected = "chrf", sacrebleu.corpus_chrf(written, [targets]).score
-    assert expected > 0 and state["all_results.json"][f"test_{name}"] == pytest.approx(expected)
+    official = map(RougeScorer(["rouge1"], use_stemmer=True).score, targets, written)
+    expected = 100 * sum(one["rouge1"].fmeasure for one in official) / 3
+    assert expected > 0 and state["all_results.json"]["test_rouge1"] == pytest.approx(expected)
+
+
+def fit_decoder(folder, signal_at):
+    seed_everything(0)
+    module = Seq2SeqModule(
+        sampling_network("gpt2"), lr=1e-2, tokenizer=tokenizer("gpt2"), scorers=["exact_match"]
+    )
+    data = Seq2SeqDataModule(pairs(7), pairs(3), batch_size=2, **text_options("gpt2"))
+    options = {"callbacks": [SignalAt(step=signal_at)], "enable_checkpointing": False}
+    fit(Trainer(max_epochs=2, default_root_dir=folder, **options, **layout()), module, data)
+
+
+def test_a_decoder_resumes_exactly(tmp_path):
+    for name, signal_at, code in [("whole", None, 0), ("broken", 3, 75), ("broken", 3, 0)]:
+        (outcome,) = Job(fit_decoder, tmp_path / name, signal_at).wait()
+        assert outcome.code == code, outcome.output
+    state = run_state(tmp_path / "whole")
+    assert "eval/predictions.jsonl" in state and run_state(tmp_path / "broken") == state

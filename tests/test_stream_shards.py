@@ -22,7 +22,8 @@ from relit.datamodules import (
 )
 from relit.datamodules._streaming import shards
 from relit.datamodules._streaming.batching import StreamBatcher
-from tests import tiny_causal, tiny_qa, tiny_seq2seq
+from relit.lit_modules import PixelClassifierModule
+from tests import tiny_causal, tiny_pixels, tiny_qa, tiny_seq2seq
 from tests.processes import Job
 from tests.streams import following, ids, stream, write, write_ids, write_mds
 
@@ -146,6 +147,24 @@ def test_tokens_are_read_as_their_column_or_token_dtype_says(task, tmp_path):
         raw = np.array(tokens, dtype).tobytes()
         assert result(dtype, "bytes", raw, token_dtype=dtype) == expected
     assert "row 1: 'tokens' is raw bytes; set data.token_dtype" in result("unstated", "bytes", raw)
+    misread = result(
+        "misread", "bytes", np.array(tokens * 2, "uint16").tobytes(), token_dtype="int32"
+    )
+    assert "row 1: " in misread and f"{5 + 2 * 2**16}" in misread and "outside" in misread
+
+
+def test_a_classifier_streams_once_it_is_told_its_classes(tmp_path):
+    records = tiny_pixels.labelled(6, labels=(3, 7))
+
+    def attached(**options):
+        data = stream(records, tmp_path, ScreenshotDataModule, val=records, **options)
+        return tiny_pixels.attached(PixelClassifierModule(tiny_pixels.MAE), data)
+
+    with pytest.raises(RelitError, match="set `classes` or `regression`"):
+        attached()
+    streamed, loaded = attached(classes=[3, 7]), attached(streaming=False)
+    assert streamed._settings()["labels"] == loaded._settings()["labels"]
+    assert ids(streamed.val_dataloader(), "labels") == ids(loaded.val_dataloader(), "labels")
 
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])

@@ -49,7 +49,7 @@ def questions(count, seed=0, longest=14):
 
 
 def write_config(folder, model=None, data=None, trainer=None, **top):
-    """A config for a run of 2 epochs of 5 steps in `folder`/run; returns the arguments to use it."""
+    """A config for a run of 2 epochs of 5 steps in `folder`/run; returns arguments to use it."""
     sets = {"train": questions(18), "val": questions(5, seed=1), "test": questions(5, seed=2)}
     files = {name: write_jsonl(folder / f"{name}.jsonl", sets[name]) for name in sets}
     model = {"pretrained": save_model(folder / "bert"), "lr": 1e-2} | (model or {})

@@ -24,7 +24,8 @@ Carved = list[tuple[Share, ...]]
 def by_position(shards: list[Shard], fractions: list[float], seed: int) -> Carved:
     """Exact sizes, with no record read."""
     val, test = (subset_size(sum(shard.rows for shard in shards), share) for share in fractions)
-    chosen, rows = [], 0
+    chosen: list[int] = []
+    rows = 0
     for number in epoch_order(len(shards), derive(seed, "held-out shards"), 0).tolist():
         if rows >= val + test and len(chosen) >= _LEAST_SHARDS_HELD_OUT_FROM:
             break

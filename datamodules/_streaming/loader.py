@@ -57,7 +57,7 @@ class StreamLoader(ResumableLoader):
     """Deals out positions as its parent deals out examples; workers look up their records."""
 
     def __init__(self, stream: Stream, batch_size: int, data: "BaseDataModule", split: str) -> None:
-        options = {"seed": data.seed, "num_workers": data.num_workers}
+        options: dict[str, Any] = {"seed": data.seed, "num_workers": data.num_workers}
         super().__init__(range(len(stream)), batch_size, shuffle=split == "train", **options)
         self._stream, self._data, self._split = stream, data, split
 

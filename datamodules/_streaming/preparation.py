@@ -58,7 +58,7 @@ class StreamPreparation(Preparation):
     def examples(self, split: str) -> Prepared:
         data, stream = self._data, self.stream(split)
         shards = [[share.shard for share in shares] for shares in stream.plan.sources]
-        identity = {
+        identity: dict[str, Any] = {
             "manifest": digest([[list(s.marks.values()) for s in source] for source in shards]),
             "shards": {p: mark for source in shards for s in source for p, mark in s.marks.items()},
         }

@@ -196,7 +196,7 @@ def is_json_lines(path: str) -> bool:
 
 def content_mark(path: str) -> str:
     with reporting(path), open_stored(path) as file:
-        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 def footer_survey(path: str) -> tuple[int, int, str]:

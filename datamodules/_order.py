@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
+from pyarrow import compute
 
 from relit._seeds import derive
 
@@ -24,6 +26,11 @@ class Layout:
 def epoch_order(examples: int, seed: int, epoch: int) -> np.ndarray:
     # RandomState's stream is frozen across NumPy releases; Generator's is not.
     return np.random.RandomState(divmod(derive(seed, "order", epoch), 2**32)).permutation(examples)
+
+
+def longest_first(lists: pa.ChunkedArray) -> np.ndarray:
+    """Longest first, so that a batch too large for memory fails at once."""
+    return np.argsort(-compute.list_value_length(lists).to_numpy(), kind="stable")
 
 
 def steps(

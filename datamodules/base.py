@@ -18,11 +18,12 @@ from relit._handshake import DataOffer, ModelOffer, Negotiates, WatchesSignals
 from relit._log import log
 from relit.datamodules._batching import TaskBatcher
 from relit.datamodules._cache import Cache, Interrupted, default_folder
+from relit.datamodules._order import longest_first
 from relit.datamodules._preparation import Preparation, Prepared
 from relit.datamodules._sources import read_records, source_signature
 from relit.datamodules._streaming.loader import Notes, StreamLoader
 from relit.datamodules._streaming.preparation import StreamPreparation, check_options
-from relit.datamodules.loader import ResumableLoader
+from relit.datamodules.loader import ResumableLoader, may_reorder
 from relit.models.loading import TokenizerSource, load_tokenizer
 
 # `fit` reads the test set too, so that a fault in it shows before training, not after.
@@ -90,6 +91,8 @@ class BaseDataModule(LightningDataModule):
     _unique_field: ClassVar[str | None] = None
     # Records that agree in this field stay on one side of a split.
     _group_field: ClassVar[str | None] = None
+    # Evaluation batches examples by the length of this column, where a batch runs to its longest.
+    _sort_column: ClassVar[str | None] = None
 
     def __post_init__(self) -> None:
         super().__init__()
@@ -254,6 +257,8 @@ class BaseDataModule(LightningDataModule):
             )
             if self._fields:
                 loader._batcher = TaskBatcher(prepared.dataset, self, split)
+            if self._sort_column and self._partner() and may_reorder(self.trainer, split):
+                loader._fixed_order = longest_first(prepared.dataset.data[self._sort_column])
         loader._identity = prepared.identity
         if split == "train" and "val" in self._prepared:
             # Best scores and early stopping carry over, so they must stay comparable.

@@ -46,6 +46,16 @@ def _start_worker(parent: int, worker_id: int) -> None:
     _signals.obey_only(parent)
 
 
+def may_reorder(trainer: Trainer | None, split: str) -> bool:
+    """Whether the split is evaluated whole, with outputs that the module puts back in order."""
+    if trainer is None or split == "train":
+        return False
+    if split == "predict" and trainer.predict_loop.return_predictions:
+        return False
+    limit = getattr(trainer, f"limit_{split}_batches")
+    return isinstance(limit, float) and limit == 1  # The int 1 is one batch.
+
+
 class ResumableLoader:
     """Stands in for a DataLoader over a map-style data set; with `Requeue` it resumes exactly.
 
@@ -84,6 +94,7 @@ class ResumableLoader:
         self.sampler, self.batch_sampler = _EpochSlot(), None  # Lightning looks at both.
         self._batcher: Batcher = PlainBatcher(dataset, collate_fn or default_collate, seed)
         self._identity: dict[str, Any] = {}
+        self._fixed_order: np.ndarray | None = None
         self._trainer: Trainer | None = None
 
     def __len__(self) -> int:
@@ -103,6 +114,8 @@ class ResumableLoader:
         yield from self._batches((epoch, step) for step in mine)
 
     def _order(self, epoch: int) -> np.ndarray | range:
+        if self._fixed_order is not None:
+            return self._fixed_order
         size = len(self._batcher)
         return epoch_order(size, self.seed, epoch) if self.shuffle else range(size)
 

@@ -53,6 +53,7 @@ class Seq2SeqDataModule(BaseDataModule):
     _fields = ("source", "target", "true_labels", "translation")
     _label_fields = ("target", "true_labels")
     _group_field = "source"
+    _sort_column = "source_ids"
 
     def _negotiate(self, preparation: Preparation) -> None:
         tokenizer, known = self._require_tokenizer(), self._model.pair_format

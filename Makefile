@@ -5,6 +5,9 @@ BIN := $(VENV)/bin
 .PHONY: demo demo-qa test test-quick lint
 
 demo: $(VENV)/.installed
+	$(BIN)/relit fit --config configs/pixel-demo.yaml
+
+demo-qa: $(VENV)/.installed
 	$(BIN)/relit fit --config configs/qa-demo.yaml
 
 test: $(VENV)/.installed

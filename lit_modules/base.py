@@ -15,6 +15,8 @@ from relit.lit_modules._evaluation import Evaluated, EvaluationPass, Summary
 from relit.lit_modules._losses import LossHistory, Term, vector, with_total
 from relit.lit_modules._optimizer import OptimizerFactory, build_optimizer, parameter_groups
 from relit.lit_modules._pretrained import PretrainedModule
+from relit.models import cpu_kernels
+from relit.models.compiling import compile_layers
 
 
 class BaseModule(PretrainedModule):
@@ -29,6 +31,7 @@ class BaseModule(PretrainedModule):
         self._optimizer_factory = optimizer
         # The loss is the weighted sum of these components.
         self._loss_weights: dict[str, float] = {"loss": 1.0}
+        self._compiles = False
         self._history = LossHistory()
         self._step_counts: Tensor | None = None
         self._last_lr = lr
@@ -56,6 +59,13 @@ class BaseModule(PretrainedModule):
     def setup(self, stage: str) -> None:
         if stage == "fit":
             self._history = LossHistory()
+        if self.trainer.strategy.root_device.type == "cpu":
+            cpu_kernels.install(self.model)
+        if self._compiles and not compile_layers(self.model):
+            raise RelitError(f"compile: found no transformer layer in {type(self.model).__name__}")
+
+    def teardown(self, stage: str) -> None:
+        cpu_kernels.uninstall(self.model)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         terms = self._loss_terms(batch)

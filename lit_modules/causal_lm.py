@@ -54,6 +54,7 @@ class CausalLMModule(BaseModule):
         continuation_metrics: Metrics updated with (continuations, lists of references).
             They need the DataModule's `prompt_length`.
         packing: Compute real tokens only. If off, or not possible, sorted sub-batches are used.
+        compile: Compile the network's layers with torch.compile.
     """
 
     def __init__(
@@ -69,8 +70,10 @@ class CausalLMModule(BaseModule):
         metrics: dict[str, Metric] | None = None,
         continuation_metrics: dict[str, Metric] | None = None,
         packing: bool = True,
+        compile: bool = False,
     ) -> None:
         super().__init__(lr, weight_decay, optimizer)
+        self._compiles = compile
         if not 0 <= label_smoothing < 1:
             raise RelitError(f"label_smoothing must be from 0 to below 1, not {label_smoothing}")
         self.label_smoothing = label_smoothing

@@ -38,6 +38,7 @@ class PixelClassifierModule(BaseModule):
         settings: Fields of the network's config to change, such as {hidden_dropout_prob: 0}.
         label_smoothing: The share of each target that training spreads over the classes.
         metrics: More metrics by name, each updated with (logits or scores, targets) as tensors.
+        compile: Compile the network's layers with torch.compile.
     """
 
     picture_caption = ""
@@ -54,8 +55,10 @@ class PixelClassifierModule(BaseModule):
         settings: dict[str, Any] | None = None,
         label_smoothing: float = 0.0,
         metrics: dict[str, Metric] | None = None,
+        compile: bool = False,
     ) -> None:
         super().__init__(lr, weight_decay, optimizer)
+        self._compiles = compile
         _pixel.check_loss_options(self._loss_weights, label_smoothing)
         if pooling not in ("cls", "mean", None):
             raise RelitError(f"pooling must be cls or mean, not {pooling!r}")

@@ -38,6 +38,7 @@ class PixelLMModule(BaseModule):
         pixel_weight: Of the squared error on patches.
         text_weight: Of the cross-entropy on text.
         label_smoothing: The share of each text target that training spreads over the vocabulary.
+        compile: Compile the network's layers with torch.compile.
     """
 
     def __init__(
@@ -52,8 +53,10 @@ class PixelLMModule(BaseModule):
         pixel_weight: float = 1.0,
         text_weight: float = 1.0,
         label_smoothing: float = 0.0,
+        compile: bool = False,
     ) -> None:
         super().__init__(lr, weight_decay, optimizer)
+        self._compiles = compile
         self._loss_weights = {"pixel_loss": pixel_weight, "text_loss": text_weight}
         _pixel.check_loss_options(self._loss_weights, label_smoothing)
         self.label_smoothing = label_smoothing

@@ -45,6 +45,7 @@ class PixelMAEModule(BaseModule):
         label_smoothing: The share of each text target that training spreads over the vocabulary.
         max_new_tokens: The longest generated answer, its end token included.
         metrics: More metrics by name, each updated with (generated texts, target texts).
+        compile: Compile the network's layers with torch.compile.
     """
 
     def __init__(
@@ -63,8 +64,10 @@ class PixelMAEModule(BaseModule):
         label_smoothing: float = 0.0,
         max_new_tokens: int = 32,
         metrics: dict[str, Metric] | None = None,
+        compile: bool = False,
     ) -> None:
         super().__init__(lr, weight_decay, optimizer)
+        self._compiles = compile
         if task not in ("reconstruct", "generate"):
             raise RelitError(f"task must be reconstruct or generate, not {task!r}")
         if max_new_tokens < 1:

@@ -51,6 +51,7 @@ class QAModule(BaseModule):
         postprocess: Replaces the choice of answer: (context, windows) to a `relit.spans.Answer`.
         metrics: More metrics by name, each updated with (predictions, lists of references).
         packing: Compute real tokens only. If off, or not possible, sorted sub-batches are used.
+        compile: Compile the network's layers with torch.compile.
     """
 
     def __init__(
@@ -70,8 +71,10 @@ class QAModule(BaseModule):
         postprocess: Callable[[str, Sequence[Window]], Answer] | None = None,
         metrics: dict[str, Metric] | None = None,
         packing: bool = True,
+        compile: bool = False,
     ) -> None:
         super().__init__(lr, weight_decay, optimizer)
+        self._compiles = compile
         if not 0 <= label_smoothing < 1:
             raise RelitError(f"label_smoothing must be from 0 to below 1, not {label_smoothing}")
         if min(n_best, max_answer_tokens) < 1:

@@ -67,6 +67,7 @@ class Seq2SeqModule(BaseModule):
             One with a scorer's name takes its place.
         samples: How many of a split's first outputs to log as a table.
         packing: Compute real tokens only. If off, or not possible, sorted sub-batches are used.
+        compile: Compile the network's layers with torch.compile.
     """
 
     _free_on_resume = (*BaseModule._free_on_resume, "samples")
@@ -86,8 +87,10 @@ class Seq2SeqModule(BaseModule):
         metrics: dict[str, Metric] | None = None,
         samples: int = 8,
         packing: bool = True,
+        compile: bool = False,
     ) -> None:
         super().__init__(lr, weight_decay, optimizer)
+        self._compiles = compile
         if not 0 <= label_smoothing < 1:
             raise RelitError(f"label_smoothing must be from 0 to below 1, not {label_smoothing}")
         if not set(scorers) <= set(_SCORERS):

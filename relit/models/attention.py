@@ -1,5 +1,6 @@
 """Attention within each example of a packed row."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
+from relit.models import cpu_kernels
 from relit.models.packing import Layout
 
 
@@ -123,8 +125,11 @@ def _attend_in_turn(
         value[None].split(mask.keys.lengths, dim=1),
         strict=True,
     )
+    attend: Callable[..., Tensor] = scaled_dot_product_attention
+    if dropout and cpu_kernels.is_plain(query) and compute_dtype(query) == torch.float32:
+        attend = _attend_with_dropout
     outputs = [
-        scaled_dot_product_attention(
+        attend(
             q.transpose(1, 2),
             k.transpose(1, 2),
             v.transpose(1, 2),
@@ -137,6 +142,31 @@ def _attend_in_turn(
         for q, k, v in examples
     ]
     return torch.cat(outputs, dim=1).squeeze(0)
+
+
+def _attend_with_dropout(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
+    """`scaled_dot_product_attention`, whose fused CPU kernel has no dropout, on faster dropout."""
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    scores = (query if scale == 1 else query * scale) @ key.mT  # [1, heads, queries, keys]
+    if is_causal:
+        attn_mask = scores.new_full(scores.shape[-2:], -torch.inf).triu_(1)
+    elif attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.where(attn_mask, 0.0, -torch.inf)
+    if attn_mask is not None:
+        scores = scores + attn_mask
+    return cpu_kernels.dropout(scores.softmax(dim=-1), dropout_p) @ value
 
 
 def _attend_padded(

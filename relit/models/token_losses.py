@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
 from relit.models.attention import compute_dtype
+from relit.models.cpu_kernels import add_product, linear
 from relit.models.vocabulary_head import VocabularyHead
 
 # Logits held at once: 32 MB on a CPU, and 256 MB where launching kernels costs more.
@@ -150,11 +150,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 bias_grad += grad.sum(dim=0)
             grad = grad.to(dtype)
             if hidden_grad is not None:
-                hidden_grad[chunk] = grad @ weight
-            if weight_grad is not None and dtype == torch.float32:
-                weight_grad.addmm_(grad.T, hidden[chunk])
-            elif weight_grad is not None:
-                weight_grad += grad.T @ hidden[chunk]
+                hidden_grad[chunk] = linear(grad, weight.T)
+            if weight_grad is not None:
+                add_product(weight_grad, grad.T, hidden[chunk])
             del log_probs, grad  # before the next chunk's are made
         ctx.save_for_backward(hidden_grad, weight_grad, bias_grad)
         return losses.sum()

@@ -42,7 +42,9 @@ class Shortfalls:
         self.missing.update(other["missing"])
 
     def lines(self) -> dict[str, str]:
-        lines = {k: f"{text}: {self.counts[k]:,}" for k, text in _MEANINGS.items() if self.counts[k]}
+        lines = {
+            k: f"{text}: {self.counts[k]:,}" for k, text in _MEANINGS.items() if self.counts[k]
+        }
         return lines | ({"missing": describe_missing(self.missing)} if self.missing else {})
 
 

@@ -72,6 +72,7 @@ class PretrainedModule(LightningModule):
             source = loading.resolve(pretrained)
         # from_pretrained returns a network in eval mode, and Lightning would leave it so.
         self.model = (source if isinstance(source, nn.Module) else build(source)).train()
+        _align(self.model)
         if stored is not None and (generation := stored.get("generation")):
             self.model.generation_config = GenerationConfig.from_dict(json.loads(generation))
         self.tokenizer = None
@@ -146,3 +147,13 @@ class PretrainedModule(LightningModule):
         module.on_load_checkpoint(checkpoint)
         module.load_state_dict(checkpoint["state_dict"], strict=strict)
         return module.to(map_location or "cpu")
+
+
+def _align(network: nn.Module) -> None:
+    """Copy weights that from_pretrained left mapped from their file at odd addresses.
+
+    CPU products round by alignment, and a resumed run, which never reads that file, would differ.
+    """
+    for weight in (*network.parameters(), *network.buffers()):
+        if weight.is_cpu and weight.data_ptr() % 64:
+            weight.data = weight.data.clone()

@@ -1,6 +1,7 @@
 """The encoder-decoder and the classifier, against a padded network written out plainly."""
 
 import json
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -279,7 +280,8 @@ def test_the_classifier_equals_the_padded_network(pooling, labels):
 def rebuilt(model, auto_class, directory):
     """The network from its export, and from its config and weights as a checkpoint keeps them."""
     model.save_pretrained(directory)
-    yield auto_class.from_pretrained(directory)
+    # Copied out of the mapped file, as products round by the alignment of their operands.
+    yield deepcopy(auto_class.from_pretrained(directory))
     for settings in (model.config.to_dict(), json.loads(model.config.to_json_string())):
         fresh = auto_class.from_config(AutoConfig.for_model(**settings))
         fresh.load_state_dict(model.state_dict())

@@ -16,6 +16,7 @@ from relit import _ranks
 from relit._errors import RelitError
 from relit._handshake import DataOffer, ModelOffer, Negotiates, WatchesSignals
 from relit._log import log
+from relit.datamodules import _showing
 from relit.datamodules._batching import TaskBatcher
 from relit.datamodules._cache import Cache, Interrupted, default_folder
 from relit.datamodules._order import longest_first
@@ -154,6 +155,16 @@ class BaseDataModule(LightningDataModule):
     def predict_dataloader(self) -> ResumableLoader:
         return self._loader("predict")
 
+    def show_batch(self, model: Any = None, *, split: str = "train", limit: int = 4) -> Any:
+        """A split's first examples as the model gets them: a table of text, or a picture.
+
+        Args:
+            model: The module whose tokenizer and sizes apply; by default the one last run with.
+            split: train, val, test or predict.
+            limit: How many examples; in a stream, records.
+        """
+        return _showing.show_batch(self, model, split, limit)
+
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"trainer": None}  # Spawned workers need no copy of the model.
 
@@ -212,6 +223,9 @@ class BaseDataModule(LightningDataModule):
     def _count(self, batch: Any) -> dict[str, int]:
         """What each loss component of the batch is a sum over, by the component's name."""
         raise NotImplementedError
+
+    def _shown(self, batch: Any) -> Any:
+        return batch
 
     def _answer(self) -> DataOffer:
         return DataOffer(tokenizer=self._tokenizer)
@@ -278,7 +292,10 @@ class BaseDataModule(LightningDataModule):
 
     def _require_tokenizer(self) -> Any:
         if self._tokenizer is None:
-            raise RelitError(f"{self._name()} has no tokenizer; give it or the module `tokenizer`")
+            how = "" if self.trainer else ", and pass the module to show_batch"
+            raise RelitError(
+                f"{self._name()} has no tokenizer; give it or the module `tokenizer`{how}"
+            )
         size, limit = len(self._tokenizer), self._model.vocab_size
         if self.tokenizer is not None and limit is not None and size > limit:
             raise RelitError(f"the tokenizer has {size:,} tokens, the model only {limit:,}")

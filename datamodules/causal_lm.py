@@ -16,7 +16,7 @@ from relit._batches import CausalLMBatch
 from relit._errors import RelitError
 from relit._midi import MidiCodec, midi_settings
 from relit._vocabulary import origin_of
-from relit.datamodules import _sequences
+from relit.datamodules import _sequences, _showing
 from relit.datamodules._files import find_files
 from relit.datamodules._own_files import OwnFiles
 from relit.datamodules._padding import padded
@@ -251,3 +251,6 @@ class CausalLMDataModule(BaseDataModule):
     def _count(self, batch: CausalLMBatch) -> dict[str, int]:
         spans = zip(batch["lengths"], batch["extended"], strict=True)
         return {"loss": sum(length - max(1, extended) for length, extended in spans)}
+
+    def _shown(self, batch: CausalLMBatch) -> Any:
+        return _showing.sequences(batch, self._tokenizer)

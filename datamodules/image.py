@@ -15,6 +15,7 @@ from relit._handshake import DataOffer, PixelAnswer
 from relit._masking import masked_count, uniform_mask
 from relit._photos import centre_crop, random_crop
 from relit._screenshots import in_channels_of
+from relit.datamodules import _showing
 from relit.datamodules._files import find_files, format_suffix, list_files
 from relit.datamodules._hub import load_named_dataset
 from relit.datamodules._own_files import OwnFiles
@@ -138,6 +139,9 @@ class ImageDataModule(BaseDataModule):
 
     def _count(self, batch: PixelBatch) -> dict[str, int]:
         return self._config.counts(batch["inputs"])
+
+    def _shown(self, batch: PixelBatch) -> Any:
+        return _showing.patches(batch, self._config)
 
     def _answer(self) -> DataOffer:
         return DataOffer(pixels=PixelAnswer(photo_mask_ratio=self.mask_ratio))

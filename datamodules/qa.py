@@ -2,19 +2,19 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import torch
 
 from relit._batches import QABatch
 from relit._errors import RelitError
-from relit.datamodules import _qa_records
+from relit._handshake import DataOffer
+from relit._qa_windows import WindowSize, check_tokenizer, offsets_from, tokenised, windows
+from relit.datamodules import _qa_records, _showing
 from relit.datamodules._padding import padded
 from relit.datamodules._preparation import Preparation
-from relit.datamodules._qa_windows import TokenisedPair, windows
 from relit.datamodules.base import BaseDataModule
 
 _INPUTS = {"input_ids": pa.list_(pa.int32()), "token_type_ids": pa.list_(pa.int8())}
@@ -26,7 +26,6 @@ _FOR_ANSWERING = {
     "null_index": pa.int32(),
     "offsets": pa.binary(),
 }
-_TOKENISED_AT_ONCE = 500
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -40,8 +39,8 @@ class QADataModule(BaseDataModule):
         overlap: Context tokens that neighbouring windows share.
     """
 
-    max_length: int = 384
-    overlap: int = 128
+    max_length: int = WindowSize.max_length
+    overlap: int = WindowSize.overlap
 
     _fields = ("id", "question", "context", "answers", "answer", "answer_start")
     _label_fields = ("answers", "answer", "answer_start")
@@ -49,8 +48,7 @@ class QADataModule(BaseDataModule):
     _group_field = "context"
 
     def _negotiate(self, preparation: Preparation) -> None:
-        if not self._require_tokenizer().is_fast:
-            raise RelitError("question answering needs a fast tokenizer, for its character offsets")
+        check_tokenizer(self._require_tokenizer())
         if not 0 <= self.overlap < self.max_length:
             raise RelitError(
                 f"overlap must be from 0 to below max_length {self.max_length}, not {self.overlap}"
@@ -79,7 +77,7 @@ class QADataModule(BaseDataModule):
         self, records: list[dict[str, Any]], split: str, notes: Counter[str]
     ) -> Iterator[dict[str, Any]]:
         cls_id = self._tokenizer.cls_token_id
-        for record, pair in zip(records, self._tokenised(records), strict=True):
+        for record, pair in zip(records, tokenised(records, self._tokenizer), strict=True):
             try:
                 if not (record["references"] or self._model.unanswerable or split == "predict"):
                     raise RelitError("it has no answer; if so intended, set model.unanswerable")
@@ -89,18 +87,6 @@ class QADataModule(BaseDataModule):
             if record["references"] and all(w["start_positions"] == w["null_index"] for w in cut):
                 notes["answers that fit whole in no window (raise overlap)"] += 1
             yield from (record | window for window in cut)
-
-    def _tokenised(self, records: list[dict[str, Any]]) -> Iterator[TokenisedPair]:
-        for start in range(0, len(records), _TOKENISED_AT_ONCE):
-            chunk = records[start : start + _TOKENISED_AT_ONCE]
-            encoded = self._tokenizer(
-                [record["question"].strip() for record in chunk],
-                [record["context"] for record in chunk],
-                truncation=False,
-                verbose=False,  # It would warn of long inputs, which become windows.
-            )
-            for one in encoded.encodings:
-                yield TokenisedPair(one.ids, one.type_ids, one.offsets, one.sequence_ids)
 
     def _collate(self, examples: list[dict[str, Any]], split: str) -> dict[str, Any]:
         inputs = [name for name in _INPUTS if name in self._tokenizer.model_input_names]
@@ -118,8 +104,14 @@ class QADataModule(BaseDataModule):
         if split == "train":
             return batch | {"lengths": lengths}
         about = {name: [example[name] for example in examples] for name in _FOR_ANSWERING}
-        about["offsets"] = [np.frombuffer(raw, np.int32).reshape(-1, 2) for raw in about["offsets"]]
+        about["offsets"] = list(map(offsets_from, about["offsets"]))
         return batch | about | {"lengths": lengths}
 
     def _count(self, batch: QABatch) -> dict[str, int]:
         return {"loss": len(batch["input_ids"])}
+
+    def _shown(self, batch: QABatch) -> Any:
+        return _showing.questions(batch, self._tokenizer)
+
+    def _answer(self) -> DataOffer:
+        return replace(super()._answer(), window_size=WindowSize(self.max_length, self.overlap))

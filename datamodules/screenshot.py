@@ -18,7 +18,7 @@ from relit._labels import LabelSet, as_label
 from relit._log import log
 from relit._masking import SPAN_WEIGHTS, masked_count, span_mask
 from relit._screenshots import in_channels_of, on_white_page, portable, renderer_for
-from relit.datamodules import _pydoc, _screenshot_records, _shortfalls
+from relit.datamodules import _pydoc, _screenshot_records, _shortfalls, _showing
 from relit.datamodules._label_sets import choose_labels
 from relit.datamodules._patch_batches import collate_patches
 from relit.datamodules._preparation import Preparation
@@ -255,6 +255,9 @@ class ScreenshotDataModule(BaseDataModule):
         if self._maker.task == "classify":
             return {"loss": batch["inputs"].num_examples}
         return self._maker.config.counts(batch["inputs"])
+
+    def _shown(self, batch: PixelBatch) -> Any:
+        return _showing.patches(batch, self._maker.config)
 
     def _answer(self) -> DataOffer:
         maker, rendering = self._maker, self._maker.renderer.settings()

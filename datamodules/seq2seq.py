@@ -12,7 +12,7 @@ from relit._batches import Seq2SeqBatch
 from relit._errors import RelitError
 from relit._handshake import DataOffer
 from relit._pairs import IGNORED, PairFormat, Tokens, measured
-from relit.datamodules import _pair_records
+from relit.datamodules import _pair_records, _showing
 from relit.datamodules._own_files import OwnFiles
 from relit.datamodules._padding import padded
 from relit.datamodules._preparation import Preparation
@@ -158,6 +158,9 @@ class Seq2SeqDataModule(BaseDataModule):
 
     def _count(self, batch: Seq2SeqBatch) -> dict[str, int]:
         return {"loss": sum(batch["target_lengths"])}
+
+    def _shown(self, batch: Seq2SeqBatch) -> Any:
+        return _showing.pairs(batch, self._tokenizer, self._format.encoder_decoder)
 
     def _answer(self) -> DataOffer:
         return replace(super()._answer(), pair_format=self._format)

@@ -7,21 +7,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from torchmetrics import Metric
-from transformers import AutoModelForQuestionAnswering
+from transformers import AutoModelForQuestionAnswering, PreTrainedModel
 
 from relit._batches import QABatch
 from relit._errors import RelitError
-from relit._handshake import ModelOffer
+from relit._handshake import DataOffer, ModelOffer
+from relit._qa_windows import WindowSize, check_tokenizer, offsets_from, tokenised, windows
 from relit.lit_modules._evaluation import Evaluated, Summary, scores
 from relit.lit_modules._losses import Term
 from relit.lit_modules._optimizer import OptimizerFactory
 from relit.lit_modules.base import BaseModule
 from relit.metrics.qa import qa_metric
-from relit.models.loading import Pretrained, TokenizerSource, build_network
+from relit.models.generation import _evaluating
+from relit.models.loading import Pretrained, TokenizerSource, build_network, max_positions
 from relit.models.losses import span_loss
 from relit.models.unpadded_encoder import UnpaddedEncoder
 from relit.spans import Answer, Window, best_answer
+
+_SIZE_KEY = "relit_window_size"
+_WINDOWS_AT_ONCE = 16
 
 
 @dataclass
@@ -91,6 +97,43 @@ class QAModule(BaseModule):
         )
         self._adopt(pretrained, tokenizer, partial(build_network, AutoModelForQuestionAnswering))
         self._unpadded = UnpaddedEncoder(self.model, ("start_logits", "end_logits"), packing)
+        stored = getattr(getattr(self.model, "config", None), _SIZE_KEY, None)
+        fitting = WindowSize.fitting(max_positions(self.model))
+        self._size = self._loaded_size = WindowSize(**stored) if stored else fitting
+
+    def answer(self, question: str, context: str) -> str:
+        """The span of `context` that answers `question`, or "" if there is none.
+
+        A context may have any length. Its windows are those of the data that the model last ran on.
+        """
+        for name, text in (("question", question), ("context", context)):
+            if not (isinstance(text, str) and text.strip()):
+                raise RelitError(f"the {name} must be a text that is not empty, not {text!r:.60}")
+        tokenizer, size = self.tokenizer, self._size
+        if tokenizer is None:
+            raise RelitError("the module has no tokenizer; give it `tokenizer`")
+        check_tokenizer(tokenizer)
+        record = {"question": question, "context": context, "references": []}
+        (pair,) = tokenised([record], tokenizer)
+        cut = list(windows(record, pair, size.max_length, size.overlap, tokenizer.cls_token_id))
+        scored: list[Window] = []
+        with torch.no_grad(), _evaluating(self.model):
+            for start in range(0, len(cut), _WINDOWS_AT_ONCE):
+                batch = self._batch_of(cut[start : start + _WINDOWS_AT_ONCE])
+                scored += _with_logits(batch, self(batch))
+        return self._postprocess(context, scored).text
+
+    def _batch_of(self, cut: list[dict[str, Any]]) -> Any:
+        batch: dict[str, Any] = {
+            "lengths": [len(window["input_ids"]) for window in cut],
+            "offsets": [offsets_from(window["offsets"]) for window in cut],
+            "null_index": [window["null_index"] for window in cut],
+        }
+        for name, pad in (("input_ids", self.tokenizer.pad_token_id or 0), ("token_type_ids", 0)):
+            if name in self.tokenizer.model_input_names:
+                rows = [torch.tensor(window[name]) for window in cut]
+                batch[name] = pad_sequence(rows, True, pad).to(self.device)
+        return batch
 
     def forward(self, batch: QABatch) -> tuple[Tensor, ...]:
         """Start and end logits, each [windows, length], with zeros at padding."""
@@ -98,6 +141,26 @@ class QAModule(BaseModule):
         if "token_type_ids" in batch:
             inputs["token_type_ids"] = batch["token_type_ids"]
         return self._unpadded(inputs, _lengths(batch))
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[_SIZE_KEY] = asdict(self._size)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        # With the weights come their windows, unless data has just given others.
+        if _SIZE_KEY in checkpoint and self._size is self._loaded_size:
+            self._use_size(WindowSize(**checkpoint[_SIZE_KEY]))
+
+    def _accept(self, offer: DataOffer) -> None:
+        super()._accept(offer)
+        if offer.window_size is not None:
+            self._use_size(offer.window_size)
+
+    def _use_size(self, size: WindowSize) -> None:
+        self._size = size
+        if isinstance(self.model, PreTrainedModel):
+            setattr(self.model.config, _SIZE_KEY, asdict(size))  # For the export.
 
     def _offer(self) -> ModelOffer:
         return replace(super()._offer(), unanswerable=self.unanswerable)
@@ -116,14 +179,8 @@ class QAModule(BaseModule):
         terms = self._terms(batch, *logits) if "start_positions" in batch else {}
         if "offsets" not in batch:  # A foreign loader: there is no text to answer from.
             return Evaluated(terms)
-        starts, ends = torch.stack(logits).float().cpu().numpy()  # Each [windows, length].
-        outputs = []
-        for row, offsets in enumerate(batch["offsets"]):
-            real = slice(len(offsets))
-            window = Window(starts[row, real], ends[row, real], offsets, batch["null_index"][row])
-            about = batch["id"][row], batch["context"][row], batch["references"][row]
-            outputs.append(_ScoredWindow(*about, window))
-        return Evaluated(terms, outputs)
+        about = batch["id"], batch["context"], batch["references"]
+        return Evaluated(terms, list(map(_ScoredWindow, *about, _with_logits(batch, logits))))
 
     def _summarize(self, means: dict[str, float], outputs: list[Any], split: str) -> Summary:
         if not outputs:
@@ -146,6 +203,16 @@ class QAModule(BaseModule):
         texts = [answer.text for answer in answers.values()]
         references = [parts[0].references for parts in questions.values()]
         return Summary(means | scores(self._metrics, texts, references), files)
+
+
+def _with_logits(batch: QABatch, logits: tuple[Tensor, ...]) -> list[Window]:
+    starts, ends = torch.stack(logits).float().cpu().numpy()  # Each [windows, length].
+    return [
+        Window(start[: len(offsets)], end[: len(offsets)], offsets, null_index)
+        for start, end, offsets, null_index in zip(
+            starts, ends, batch["offsets"], batch["null_index"], strict=True
+        )
+    ]
 
 
 def _lengths(batch: QABatch) -> list[int]:

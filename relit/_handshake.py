@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol, runtime_checkable
 
 from relit._pairs import PairFormat
+from relit._qa_windows import WindowSize
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class DataOffer:
     tokenizer: Any = None
     pixels: PixelAnswer | None = None
     pair_format: PairFormat | None = None
+    window_size: WindowSize | None = None
 
 
 @runtime_checkable

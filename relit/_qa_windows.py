@@ -1,4 +1,4 @@
-"""Cutting a tokenised question and context into overlapping windows."""
+"""How a question and its context become windows, the same in training and in `answer`."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,6 +8,20 @@ import numpy as np
 
 from relit._errors import RelitError
 
+_TOKENISED_AT_ONCE = 500
+
+
+@dataclass(frozen=True)
+class WindowSize:
+    max_length: int = 384
+    overlap: int = 128
+
+    @classmethod
+    def fitting(cls, positions: int | None) -> "WindowSize":
+        """The default, scaled down for a model with fewer positions."""
+        length = min(cls.max_length, positions or cls.max_length)
+        return cls(length, length * cls.overlap // cls.max_length)
+
 
 @dataclass
 class TokenisedPair:
@@ -16,6 +30,29 @@ class TokenisedPair:
     offsets: list[tuple[int, int]]
     # 0 for the question, 1 for the context, None for special tokens.
     sequence_ids: list[int | None]
+
+
+def check_tokenizer(tokenizer: Any) -> None:
+    if not tokenizer.is_fast:
+        raise RelitError("question answering needs a fast tokenizer, for its character offsets")
+
+
+def tokenised(records: list[dict[str, Any]], tokenizer: Any) -> Iterator[TokenisedPair]:
+    for start in range(0, len(records), _TOKENISED_AT_ONCE):
+        chunk = records[start : start + _TOKENISED_AT_ONCE]
+        encoded = tokenizer(
+            [record["question"].strip() for record in chunk],
+            [record["context"] for record in chunk],
+            truncation=False,
+            verbose=False,  # It would warn of long inputs, which become windows.
+        )
+        for one in encoded.encodings:
+            yield TokenisedPair(one.ids, one.type_ids, one.offsets, one.sequence_ids)
+
+
+def offsets_from(stored: bytes) -> np.ndarray:
+    """A window's `offsets` as [tokens, 2]."""
+    return np.frombuffer(stored, np.int32).reshape(-1, 2)
 
 
 def _trimmed(context: str, offsets: list[tuple[int, int]]) -> np.ndarray:

@@ -1,5 +1,6 @@
 """One fit's resume state: choosing a checkpoint, checking it, returning to it, saving the next."""
 
+import math
 import time
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from lightning import Trainer
 
-from relit import _ranks, _stored
+from relit import _files, _ranks, _stored
 from relit._errors import RelitError
 from relit._handshake import FollowsTrainer
 from relit._log import log
@@ -97,6 +98,7 @@ class Resumption:
         if logger := metrics_logger(trainer):
             logger.rewind(loaded and loaded["metrics"])
         self._clock_start = time.monotonic()
+        self._write_progress()
 
     def mark(self, phase: Phase) -> dict[str, Any]:
         """The present position, to be saved now or, for a validation, when a signal comes."""
@@ -126,7 +128,22 @@ class Resumption:
             self._pending = None
         if trainer.is_global_zero:
             _checkpoint_files.prune(self._run.checkpoints, keep)
+        self._write_progress()
         return path
+
+    def _write_progress(self) -> None:
+        """For `relit status`, which would need torch to read a checkpoint."""
+        trainer = self._trainer
+        if trainer.is_global_zero:
+            total = trainer.estimated_stepping_batches
+            progress = {
+                "saved_step": trainer.global_step,
+                "total_steps": total if 0 < total < math.inf else None,
+                "restarts": self.restarts,
+                "seconds": self.seconds,
+            }
+            _stored.stamp(progress)
+            _files.write_json(self._run.progress, progress)
 
     def add_to(self, checkpoint: dict[str, Any]) -> None:
         """Complete a checkpoint that `save` asked for; other callbacks' are left alone."""

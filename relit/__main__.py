@@ -14,12 +14,17 @@ usage: relit COMMAND [options]        relit COMMAND --help lists the options
   validate  score the validation data
   test      score the test data
   predict   write predictions for data without labels
+  status    show a run's step, restarts and latest metrics
   recipes   list the shipped configs, or copy some out to edit
   render    draw a text as a pixel model sees it
 
 example: relit recipes qa-demo && relit fit --config configs/qa-demo.yaml"""
 _TRAINER_COMMANDS = ("fit", "validate", "test", "predict")
-_LIGHT_COMMANDS = {"recipes": "relit._recipes", "render": "relit.rendering._command"}
+_LIGHT_COMMANDS = {
+    "status": "relit._status",
+    "recipes": "relit._recipes",
+    "render": "relit.rendering._command",
+}
 
 
 def main() -> None:
@@ -36,6 +41,8 @@ def main() -> None:
             import_module("relit.cli").RelitCLI()
         else:
             raise RelitError(f"there is no command {command!r}; see relit --help")
+    except KeyboardInterrupt:
+        sys.exit(130)
     except Exception as error:
         message = import_module("relit._console").one_line(error)
         if message is None:

@@ -22,6 +22,8 @@ class RunDirectory:
         self.model = self.root / "model"
         self.epochs = self.root / "epochs"
         self.finished_with = self.root / "run.json"
+        self.progress = self.root / "progress.json"
+        self.lock = self.root / ".lock"
         self.wandb_id = self.root / "wandb_id.txt"
         self.all_results = self.results("all")
 
@@ -32,10 +34,23 @@ class RunDirectory:
     def finished(self) -> bool:
         return self.all_results.exists()
 
+    def owner(self) -> str | None:
+        """The live job that has the directory, if any. Ask from another process than that job."""
+        if not self.lock.exists():
+            return None
+        with self.lock.open(encoding="utf-8") as file:
+            try:
+                os.lockf(file.fileno(), os.F_TEST, 0)  # Taking it could turn a starting job away.
+            except (BlockingIOError, PermissionError):
+                return file.read()
+            except OSError:  # A file system with no locks.
+                pass
+        return None
+
     @contextmanager
     def owned(self) -> Iterator[None]:
         """Refuse if a live job has the directory, and sweep up after a killed one."""
-        path = self.root / ".lock"
+        path = self.lock
         with ExitStack() as stack:
             try:
                 lock = stack.enter_context(_files.locked(path, wait=False))

@@ -159,7 +159,7 @@ def test_sequences_are_shown_with_their_overlap():
 
 
 def test_screenshots_are_shown_as_the_renderer_draws_them():
-    shown = np.array(ScreenshotDataModule(["salt and iron"]).show_batch())
+    shown = np.array(ScreenshotDataModule(["salt and iron"], patch_mask_ratio=0.5).show_batch())
     drawn = np.array(TextRenderer().render("salt and iron").image.convert("RGB"))
     end = np.flatnonzero((drawn < 255).any(axis=(0, 2)))[-1]  # A black patch follows the text.
     assert end > 50 and np.array_equal(shown[8:24, 72 : 72 + end], drawn[:, :end])

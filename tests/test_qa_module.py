@@ -242,3 +242,8 @@ def test_a_finished_run_is_not_mistaken_for_one_on_other_records(pretrained, tmp
 def test_a_window_longer_than_the_model_reads_is_refused(pretrained):
     with pytest.raises(RelitError, match="max_length is 384, but the model reads only 64"):
         quiet_trainer().test(QAModule(pretrained), QADataModule(test=tiny_qa.questions(1)))
+
+
+def test_loaded_weights_are_aligned_like_those_of_a_resumed_run(tmp_path):
+    module = QAModule(tiny_qa.save_model(tmp_path))
+    assert {weight.data_ptr() % 64 for weight in module.parameters()} == {0}

@@ -7,6 +7,7 @@ import logging
 import struct
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ from relit.datamodules._files import (
     reporting,
 )
 from relit.datamodules._mds_cells import decoder
+from relit.datamodules._streaming.transfer import retried
 
 logger = logging.getLogger("relit")
 
@@ -56,8 +58,7 @@ class MDSFile:
 
     def stored_bytes(self, path: str) -> bytes:
         """Read the shard, or a copy of it, and check it against the index."""
-        with reporting(path), open_stored(path) as file:
-            return self._checked(file.read(), self.stored)
+        return self._checked(_content(path), self.stored)
 
     def split_rows(self, path: str) -> Iterator[bytes]:
         data = self.stored_bytes(path)
@@ -153,10 +154,14 @@ def _indexed(files: list[str]) -> tuple[list[MDSFile], tuple[str, ...]]:
     return [shard for folder in sorted(found) for shard in found[folder]], tuple(found)
 
 
+def _content(path: str) -> bytes:
+    with reporting(path), open_stored(path) as file:
+        return file.read()
+
+
 def _read_index(index: str) -> list[MDSFile] | None:
     """None if the file only shares an index's name."""
-    with reporting(index), open_stored(index) as file:
-        content = file.read()
+    content = retried(index, partial(_content, index))
     if b'"shards"' not in content:
         return None
     try:
@@ -166,7 +171,7 @@ def _read_index(index: str) -> list[MDSFile] | None:
         return [_shard(index, entry) for entry in described["shards"]]
     except RelitError:
         raise
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise RelitError(f"{index}: is not a valid MDS index: {error!r}") from error
 
 

@@ -120,6 +120,13 @@ def test_dropped_connections_and_bad_answers_are_retried(http, tmp_path, caplog)
     assert not any(http.faults.values()) and caplog.text.count("trying again") == 5
 
 
+def test_an_index_is_retried_like_its_shards(http, tmp_path):
+    mds(tmp_path / "data", 2)
+    http.faults = {"/index.json": [503, "drop"]}
+    assert sorted(ids(stream(f"{http.url}/", tmp_path).train_dataloader())) == list(range(20))
+    assert not http.faults["/index.json"]
+
+
 def test_a_shard_that_stays_bad_stops_the_run_with_its_url(http, tmp_path):
     mds(tmp_path / "data", 1)
     loader = stream(f"{http.url}/", tmp_path).train_dataloader()

@@ -1,5 +1,6 @@
 """A source's shards and their row counts: from indexes, footers, or one remembered pass."""
 
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +25,7 @@ from relit.datamodules._streaming.transfer import fetched, retried, stored_size
 
 # Requests wait on the network; local files would only contend for the interpreter.
 _REQUESTS_AT_ONCE = 8
+_SECONDS_BETWEEN_REPORTS = 30
 
 
 @dataclass
@@ -36,7 +38,8 @@ class Surveyor:
         if isinstance(source, OwnFiles):
             if source.one_record_each:
                 return [_one_record_per_file(source)]
-            return [self._counted(group, shards.Own(source.read)) for group in source.groups]
+            counted = (self._counted(group, shards.Own(source.read)) for group in source.groups)
+            return _with_progress(counted, len(source.groups), name)
         if names_hub_dataset(source):
             log.warning(
                 f"{source} is downloaded whole; to stream it, give its files, "
@@ -46,9 +49,9 @@ class Surveyor:
         indexes = {piece.index for piece in pieces if isinstance(piece, MDSFile)}
         shard = partial(self._shard, {index: _signature(index) for index in indexes})
         if not any(isinstance(piece, str) and is_url(piece) for piece in pieces):
-            return list(map(shard, pieces))
+            return _with_progress(map(shard, pieces), len(pieces), name)
         with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-            return list(pool.map(shard, pieces))
+            return _with_progress(pool.map(shard, pieces), len(pieces), name)
 
     def _shard(self, index_signatures: dict[str, str], piece: str | MDSFile | Items) -> Shard:
         if isinstance(piece, Items):
@@ -61,9 +64,8 @@ class Surveyor:
         signature = index_signatures[piece.index] if is_url(piece.path) else _signature(piece.path)
         mark = digest([piece.rows, piece.columns, piece.raw])
         key = digest([shards.VERSION, signature, mark])
-        return StoredShard(
-            {piece.path: mark}, key, piece.rows, piece.raw["bytes"], shards.MDS(piece)
-        )
+        size, marks = piece.raw["bytes"], {piece.path: mark}
+        return StoredShard([piece.path], marks, key, piece.rows, size, shards.MDS(piece))
 
     def _counted(self, paths: list[str], own: Format | None = None) -> StoredShard:
         wanted = list(self.wanted.values())
@@ -77,7 +79,7 @@ class Surveyor:
         if not rows:
             log.warning(f"{paths[0]}: holds no records")
         marks = dict(zip(paths, marks, strict=True))
-        return StoredShard(marks, key, rows, size, own or self._format(kind))
+        return StoredShard(paths, marks, key, rows, size, own or self._format(kind))
 
     def _survey(self, paths: list[str], key: str, own: Format | None) -> list[Any]:
         """The shard's kind, rows and size, and each file's mark."""
@@ -107,6 +109,17 @@ class Surveyor:
         if kind in ("text", "json lines"):
             return shards.Lines(is_json=kind != "text")
         return shards.Parquet(by_footer=kind == "footer")
+
+
+def _with_progress(counted: Iterator[Shard], total: int, name: str) -> list[Shard]:
+    done: list[Shard] = []
+    reported = time.monotonic()
+    for shard in counted:
+        done.append(shard)
+        if time.monotonic() - reported >= _SECONDS_BETWEEN_REPORTS:
+            rows, reported = sum(one.rows for one in done), time.monotonic()
+            log.info(f"{name}: counted {rows:,} rows in {len(done):,} of {total:,} shards")
+    return done
 
 
 def _item(source: Items, row: int) -> tuple[str, Any]:

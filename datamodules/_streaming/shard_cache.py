@@ -83,8 +83,9 @@ class ShardCache:
         """An empty folder for the one process that is working on `key`."""
         # Keys share 4,096 lock files, as a lock file can never be deleted safely.
         lock, scratch = self.folder / "locks" / key[:3], self.folder / f"{key}.partial"
-        lock.parent.mkdir(parents=True, exist_ok=True)
-        with lock.open("ab") as file:
+        with self._naming_the_folder(), ExitStack() as stack:
+            lock.parent.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context(lock.open("ab"))
             _lock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             try:
                 shutil.rmtree(scratch, ignore_errors=True)
@@ -93,6 +94,18 @@ class ShardCache:
             finally:
                 shutil.rmtree(scratch, ignore_errors=True)
                 _lock(file, fcntl.LOCK_UN)  # Closing is not enough if the process has forked.
+
+    @contextmanager
+    def _naming_the_folder(self) -> Iterator[None]:
+        try:
+            yield
+        except BlockingIOError:
+            raise
+        except OSError as error:  # A source's own faults are `RelitError`s by now.
+            raise RelitError(
+                f"{self.folder}: cannot hold shards: {error.strerror or error}; "
+                "set shard_cache_dir to another folder, or lower shard_cache_gb"
+            ) from error
 
     def _entries(self) -> list[tuple[int, int, Path]]:
         """Time of last use, size and path; the stalest first."""

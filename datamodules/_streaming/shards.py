@@ -48,6 +48,8 @@ class Format(Protocol):
 class StoredShard:
     """A file, or a few that are read together. Its rows are read from the shard cache."""
 
+    # In the reader's order. One file may serve twice, as a target and as a reference.
+    paths: list[str]
     # By path, what stands for each file's content wherever it lies. Checkpoints hold them.
     marks: dict[str, str]
     # Also changes with a file's place and date, and so where a mark would miss a change.
@@ -61,14 +63,15 @@ class StoredShard:
         if table is None:
             return None
         columns = list(zip(table.column_names, table.columns, strict=True))
-        path, record = next(iter(self.marks)), self.format.record
+        path, record = self.paths[0], self.format.record
         return lambda row: record(path, row, {name: cells[row].as_py() for name, cells in columns})
 
     def _unpack(self, scratch: Path) -> Iterator[pa.RecordBatch]:
-        paths = [
-            fetched(path, scratch, partial(self.format.check, mark))
+        copies = {
+            path: fetched(path, scratch, partial(self.format.check, mark))
             for path, mark in self.marks.items()
-        ]
+        }
+        paths = [copies[path] for path in self.paths]
         rows = 0
         for batch in self.format.batches(paths):
             rows += len(batch)
@@ -130,7 +133,8 @@ class Parsed:
         (path,) = paths
         records = reader_of(path)(path, self.wanted)
         rows = ((json.dumps([origin.removeprefix(path), raw]),) for origin, raw in records)
-        return _batched(rows, json=pa.large_string())
+        with reporting(path):  # JSON may be just shallow enough to read, but not to write.
+            yield from _batched(rows, json=pa.large_string())
 
     def record(self, path: str, row: int, cells: dict[str, Any]) -> tuple[str, Any]:
         place, raw = json.loads(cells["json"])

@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
@@ -18,6 +18,7 @@ import fsspec
 from fsspec.compression import compr
 
 from relit._errors import RelitError
+from relit.datamodules import _limits
 
 logger = logging.getLogger("relit")
 
@@ -110,11 +111,17 @@ def read_lines(path: str | Path) -> Iterator[str]:
 def read_raw_lines(path: str, newline: str = "\n") -> Iterator[str]:
     """Yield a UTF-8 file's lines with their endings. `newline` is as for `open`."""
     count = 0
+    # A whole JSON document is often one line.
+    limit = _limits.JSON_DOCUMENT if format_suffix(path) == ".json" else _limits.RECORD
     with open_file(path) as file, io.TextIOWrapper(file, "utf-8-sig", newline=newline) as text:
         try:
-            for line in text:
+            while line := text.readline(limit + 1):
                 count += 1
+                if len(line) > limit:
+                    raise _limits.too_long(f"{path}, line {count}: the line", limit)
                 yield line
+        except RelitError:
+            raise
         except UnicodeDecodeError as error:
             # The decoder works on a block that starts within the first line not yet yielded.
             number = count + 1 + error.object.count(b"\n", 0, error.start)
@@ -124,6 +131,17 @@ def read_raw_lines(path: str, newline: str = "\n") -> Iterator[str]:
             ) from error
         except Exception as error:
             raise _unreadable(f"{path}, line {count + 1}", error) from error
+
+
+def joined(lines: Iterable[str], separator: str, path: str, limit: int) -> str:
+    """Join a file's lines, but stop reading once they pass `limit` characters."""
+    kept, length = [], -len(separator)
+    for line in lines:
+        length += len(separator) + len(line)
+        if length > limit:
+            raise _limits.too_long(f"{path}: the document", limit)
+        kept.append(line)
+    return separator.join(kept)
 
 
 @contextmanager

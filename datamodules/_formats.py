@@ -7,7 +7,8 @@ from itertools import chain
 from typing import Any
 
 from relit._errors import RelitError
-from relit.datamodules._files import format_suffix, open_file, read_lines
+from relit.datamodules import _limits
+from relit.datamodules._files import format_suffix, joined, open_file, read_lines
 from relit.datamodules._tables import fold, read_table
 
 logger = logging.getLogger("relit")
@@ -56,7 +57,8 @@ def _read_json(path: str, wanted: Collection[str]) -> Records:
     if is_lines:
         yield from _parse_lines(path, lines)
     else:
-        yield from _document_records(path, parse_json("\n".join(lines), path, 1), wanted)
+        document = parse_json(joined(lines, "\n", path, _limits.JSON_DOCUMENT), path, 1)
+        yield from _document_records(path, document, wanted)
 
 
 def json_layout(path: str) -> tuple[bool, Iterator[str]]:
@@ -89,7 +91,11 @@ def parse_json(text: str, path: str, first_line: int) -> Any:
             f"{path}, line {first_line + error.lineno - 1}: not valid JSON "
             f"at column {error.colno}: {error.msg.removesuffix(' at')}"
         ) from error
-    except (RecursionError, ValueError) as error:  # Python's limits on nesting and on digits
+    except RecursionError as error:
+        raise RelitError(
+            f"{path}, line {first_line}: JSON cannot be read: it is nested too deeply"
+        ) from error
+    except ValueError as error:  # Python's limit on digits
         raise RelitError(f"{path}, line {first_line}: JSON cannot be read: {error}") from error
 
 

@@ -8,6 +8,9 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
+from PIL import Image
+
+from relit._photos import check_pixels, pixel_limit
 
 Decoder = Callable[[bytes], Any]
 
@@ -46,18 +49,16 @@ def _array(dtype: str, shape: list[int], cell: bytes) -> np.ndarray:
 
 
 def _raw_image(cell: bytes) -> Any:
-    from PIL import Image
-
     width, height, mode_length = struct.unpack_from("<3I", cell)
     start = 12 + mode_length
     return Image.frombytes(cell[12:start].decode(), (width, height), cell[start:])
 
 
+@pixel_limit()
 def _image_file(cell: bytes) -> Any:
-    from PIL import Image
-
     # Writers pass ready bytes through unchecked, so a `jpeg` column may hold a PNG.
     image = Image.open(io.BytesIO(cell), formats=("JPEG", "PNG", "WEBP"))
+    check_pixels(image)
     image.load()
     return image
 

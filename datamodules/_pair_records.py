@@ -97,7 +97,7 @@ def _true_labels(record: dict[str, Any]) -> list[str]:
 
 
 def _spells_a_list(text: str) -> bool:
-    with suppress(SyntaxError, ValueError, TypeError, RecursionError):
+    with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         return text.startswith("[") and isinstance(ast.literal_eval(text), list)
     return False
 

@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
@@ -29,8 +30,7 @@ def parse(record: dict[str, Any], labelled: bool) -> dict[str, Any]:
     for text, start in answers:
         found = row["context"][start : start + len(text)]
         if found != text:
-            actual = row["context"].find(text)
-            hint = f"it occurs at {actual}" if actual >= 0 else "it is not in the context"
+            hint = _why_not_at(start, text, row["context"])
             raise RelitError(
                 f"answer_start {start} points at {found!r:.60}, not at the answer {text!r:.60} "
                 f"({hint})"
@@ -38,6 +38,14 @@ def parse(record: dict[str, Any], labelled: bool) -> dict[str, Any]:
     row["references"] = [text for text, _ in answers]
     row["starts"] = [start for _, start in answers]
     return row
+
+
+def _why_not_at(start: int, text: str, context: str) -> str:
+    if context.replace("\r\n", "\n").startswith(text, start):
+        return "the context's line breaks have become CRLF; save them as LF"
+    if normalize("NFC", context).startswith(normalize("NFC", text), start):
+        return "accents have become separate characters; normalise the file to NFC"
+    return f"it occurs at {context.find(text)}" if text in context else "it is not in the context"
 
 
 def _answers(record: dict[str, Any]) -> list[tuple[str, int]]:
@@ -63,7 +71,7 @@ def _answers(record: dict[str, Any]) -> list[tuple[str, int]]:
 def _from_cell(cell: str) -> Any:
     """A table's cell holds JSON or, when pandas wrote it, a Python literal."""
     for decode in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return decode(cell)
     raise RelitError(
         f'answers must be like {{"text": ["Paris"], "answer_start": [0]}}, not {cell!r:.60}; '

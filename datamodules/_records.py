@@ -1,6 +1,8 @@
 """Checking records as they are read, and the fields that several tasks share."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from numbers import Integral
@@ -10,6 +12,7 @@ import pyarrow as pa
 
 from relit._errors import RelitError
 from relit._seeds import derive
+from relit.datamodules import _limits
 from relit.datamodules._cache import Part, digest
 
 PART_SIZE = 10_000
@@ -43,6 +46,8 @@ def as_text(value: Any, name: str, allow_blank: bool = False) -> str:
         return str(value)
     if not isinstance(value, str):
         raise RelitError(f"{name} must be text, not {value!r:.60}")
+    if len(value) > _limits.RECORD:
+        raise _limits.too_long(name, _limits.RECORD)
     if not allow_blank and not value.strip():
         raise RelitError(f"{name} is empty")
     try:
@@ -54,6 +59,14 @@ def as_text(value: Any, name: str, allow_blank: bool = False) -> str:
 
 def text_field(record: Mapping[str, Any], name: str, allow_blank: bool = False) -> str:
     return as_text(required(record, name), f"the field {name!r}", allow_blank)
+
+
+def list_from_cell(value: Any) -> Any:
+    """A table holds a list as JSON. Anything else comes back as it is, for the caller to check."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
 
 
 def checked(

@@ -1,6 +1,5 @@
 """The records of `ScreenshotDataModule`: checking them, and cutting long ones into pieces."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
@@ -10,7 +9,7 @@ import pyarrow as pa
 
 from relit._errors import RelitError
 from relit._labels import as_label, as_number
-from relit.datamodules._records import required, text_field
+from relit.datamodules._records import list_from_cell, required, text_field
 from relit.datamodules._stored_images import IMAGE_COLUMNS, stored_image
 from relit.rendering import TextRenderer
 
@@ -60,10 +59,7 @@ def parse(record: Mapping[str, Any], labelled: bool, keep_blank: bool) -> dict[s
 
 
 def _whole_numbers(value: Any, name: str, below: int) -> list[int]:
-    try:
-        items = json.loads(value) if isinstance(value, str) else value
-    except ValueError:
-        items = None
+    items = list_from_cell(value)
     items = items.tolist() if hasattr(items, "tolist") else items
     if isinstance(items, list | tuple) and all(
         isinstance(item, Integral) and 0 <= int(item) < below for item in items

@@ -7,8 +7,15 @@ from typing import Any
 
 from relit._errors import RelitError
 from relit._midi import MidiCodec
-from relit.datamodules import _syntax_trees
-from relit.datamodules._files import find_files, one_line, open_file, read_lines, read_raw_lines
+from relit.datamodules import _limits, _syntax_trees
+from relit.datamodules._files import (
+    find_files,
+    joined,
+    one_line,
+    open_file,
+    read_lines,
+    read_raw_lines,
+)
 
 SUFFIXES = {
     "documents": (".txt", ".md", ".raw"),
@@ -33,7 +40,7 @@ def read_files(
 
 
 def _document(path: str) -> dict[str, Any]:
-    return {"text": "".join(read_raw_lines(path)).replace("\r\n", "\n")}
+    return {"text": joined(read_raw_lines(path), "", path, _limits.RECORD).replace("\r\n", "\n")}
 
 
 def _parsed(path: str, midi: MidiCodec | None) -> dict[str, Any]:

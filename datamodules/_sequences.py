@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from relit._errors import RelitError
 from relit._vocabulary import prompt_ids, word_tokenizer
-from relit.datamodules._records import Skipped, as_text, text_field
+from relit.datamodules._records import Skipped, as_text, list_from_cell, text_field
 from relit.datamodules._token_windows import TokenDtype, token_ids
 
 SCHEMA = pa.schema(
@@ -34,10 +34,13 @@ def parse(record: dict[str, Any], dtype: TokenDtype | None, can_tokenise: bool) 
     if not (extended.isdecimal() and len(extended) < 10):
         raise RelitError(f"'extended' must be the index of a token, not {extended:.20}")
     row = _EMPTY | {"extended": int(extended)}
-    has_text = record.get("text") is not None
-    if record.get("tokens") is not None and not (has_text and can_tokenise):
-        return row | {"tokens": token_ids(record["tokens"], dtype)}
-    if not has_text:
+    text, tokens = record.get("text"), record.get("tokens")
+    # A table has no other way to leave a field out than an empty cell.
+    if isinstance(tokens, str) and not tokens:
+        tokens = None if text is not None else []
+    if tokens is not None and not (can_tokenise and _filled(text)):
+        return row | {"tokens": token_ids(list_from_cell(tokens), dtype)}
+    if text is None:
         present = ", ".join(str(key) for key in record if record[key] is not None) or "none"
         raise RelitError(
             f"it needs the field 'text' or 'tokens' (it has: {present}); `columns` can rename one"
@@ -45,6 +48,10 @@ def parse(record: dict[str, Any], dtype: TokenDtype | None, can_tokenise: bool) 
     if not can_tokenise:
         raise RelitError("it has text, but there is no tokenizer; give the module `tokenizer`")
     return row | {"text": text_field(record, "text", allow_blank=True)}
+
+
+def _filled(text: Any) -> bool:
+    return bool(text) if isinstance(text, str) else text is not None
 
 
 def parse_file(record: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import pyarrow as pa
 from PIL import Image
 
 from relit._errors import RelitError
-from relit._photos import open_image
+from relit._photos import check_pixels, open_image, pixel_limit
 from relit.datamodules._files import is_url, open_file
 
 IMAGE_COLUMNS = {"image": pa.binary(), "image_path": pa.string(), "image_hash": pa.string()}
@@ -53,7 +53,8 @@ def _read(path: str) -> bytes:
 def _check(data: bytes, name: str | None) -> None:
     """Find most damage before training, without the cost of decoding every image."""
     try:
-        with Image.open(io.BytesIO(data)) as image:
+        with pixel_limit(), Image.open(io.BytesIO(data)) as image:
+            check_pixels(image)
             image.verify()
             # `verify` passes any JPEG, but one that was cut short lacks its end marker.
             suspect = image.format == "JPEG" and not data.endswith(b"\xff\xd9")

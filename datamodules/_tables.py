@@ -3,9 +3,11 @@
 import csv
 import logging
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from itertools import chain, islice
 
 from relit._errors import RelitError
+from relit.datamodules import _limits
 from relit.datamodules._files import format_suffix, read_raw_lines
 
 logger = logging.getLogger("relit")
@@ -14,13 +16,13 @@ _HEADER_SEARCH_LINES = 50
 
 
 def fold(column: object) -> str:
-    """Return the form in which column names are compared."""
-    return str(column).strip().casefold()
+    """Return the form in which column names are compared: "Answer Start" is answer_start."""
+    return "_".join(str(column).casefold().replace("-", " ").split())
 
 
 def read_table(path: str, wanted: Collection[str]) -> Iterator[tuple[str, dict[str, str]]]:
     """Yield the rows below the header, which is the row that names the most `wanted` columns."""
-    csv.field_size_limit(2**31 - 1)  # the default is 128 KiB
+    csv.field_size_limit(_limits.RECORD)  # the default is 128 KiB
     lines = read_raw_lines(path, newline="")
     blank = 0
     for first in lines:
@@ -69,11 +71,12 @@ def _find_header(path: str, head: list[str], wanted: Collection[str]) -> tuple[s
     for delimiter in "\t,;|" if format_suffix(path) == ".tsv" else ",;\t|":
         reader = csv.reader(head, delimiter=delimiter, skipinitialspace=True)
         above = 0
-        for cells in reader:
-            matches = len(folded.intersection(map(fold, cells)))
-            if matches > most:
-                most, best = matches, (delimiter, above)
-            above = reader.line_num
+        with suppress(csv.Error):  # A cell beyond the limit, which `_rows` will report.
+            for cells in reader:
+                matches = len(folded.intersection(map(fold, cells)))
+                if matches > most:
+                    most, best = matches, (delimiter, above)
+                above = reader.line_num
     if best is None:
         first = next(line.strip() for line in head if line.strip())
         raise RelitError(
@@ -94,6 +97,8 @@ def _rows(
             yield origin, cells
             origin = f"{path}, line {above + reader.line_num + 1}"
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise _limits.too_long(f"{origin}: a quoted cell", _limits.RECORD) from error
         raise RelitError(
             f"{origin}: a cell starts with a double quote but does not end with one; "
             "quote the whole cell, and double the quotes inside it"

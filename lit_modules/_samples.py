@@ -28,5 +28,6 @@ def log_samples(trainer: Trainer, split: str, rows: Sequence[Mapping[str, str]])
 
 def _literal(text: str) -> str:
     """A cell that shows as `text`, and never as Markdown or HTML."""
-    escaped = re.sub(r"[\\`*_\[\]|~$]", lambda m: f"&#{ord(m[0])};", html.escape(text, quote=False))
-    return "<br>".join(escaped.splitlines())
+    special = r"[\\`*_\[\]|~$\u2028\u2029]"
+    escaped = re.sub(special, lambda m: f"&#{ord(m[0])};", html.escape(text, quote=False))
+    return re.sub(r"\r\n?|\n", "<br>", escaped)

@@ -40,7 +40,8 @@ class LabelSet:
             shown = ", ".join(self.classes[:10]) + (", ..." if self.classes[10:] else "")
             raise RelitError(
                 f"the label {label!r:.60} is none of the classes ({shown}); "
-                "list them all in `classes`, or give unlabelled data as `predict`"
+                "list them all in `classes` (in YAML, quote the likes of 'no' and '007'), "
+                "or give unlabelled data as `predict`"
             )
         return self._indices[label]
 

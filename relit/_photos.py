@@ -3,6 +3,8 @@
 import io
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -11,13 +13,35 @@ from relit._errors import RelitError
 
 ImageSource = str | os.PathLike[str] | bytes | Image.Image
 _CROP_ATTEMPTS = 10
+# Pillow's own limit, 89 million, is below the 200 million that phones take.
+_MOST_PIXELS = 250_000_000
+_PILLOWS_DEFAULT = 2**30 // 4 // 3
 
 
+@contextmanager
+def pixel_limit() -> Iterator[None]:
+    """Put relit's limit in place of Pillow's for a while, unless the user has set their own."""
+    before = Image.MAX_IMAGE_PIXELS
+    if before == _PILLOWS_DEFAULT:
+        Image.MAX_IMAGE_PIXELS = _MOST_PIXELS
+    try:
+        yield
+    finally:
+        Image.MAX_IMAGE_PIXELS = before
+
+
+def check_pixels(image: Image.Image) -> None:
+    """Call it within `pixel_limit`, before decoding. Up to twice its limit, Pillow only warns."""
+    if Image.MAX_IMAGE_PIXELS and image.width * image.height > Image.MAX_IMAGE_PIXELS:
+        raise Image.DecompressionBombError(f"more than {Image.MAX_IMAGE_PIXELS:,} pixels")
+
+
+@pixel_limit()
 def open_image(source: ImageSource, name: str | None = None) -> Image.Image:
     """A new RGB image, turned upright by its EXIF tag, with transparency laid over white.
 
-    An animation gives its first frame. A broken image, or one with more pixels than
-    `PIL.Image.MAX_IMAGE_PIXELS`, raises RelitError.
+    An animation gives its first frame. A broken image, or one with more than 250 million pixels
+    (or than `PIL.Image.MAX_IMAGE_PIXELS`, if that was changed), raises RelitError.
 
     Args:
         source: A local path, a file's bytes, or a PIL image, which is left as it is.
@@ -105,9 +129,7 @@ def centre_crop(
 
 
 def _upright_rgb(image: Image.Image) -> Image.Image:
-    # Up to twice its limit, Pillow only warns.
-    if Image.MAX_IMAGE_PIXELS and image.width * image.height > Image.MAX_IMAGE_PIXELS:
-        raise Image.DecompressionBombError
+    check_pixels(image)
     if not image.width or not image.height:
         raise RelitError("the image has no pixels; remove it")
     if image.format == "EPS":

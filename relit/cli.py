@@ -1,6 +1,7 @@
 """The LightningCLI behind `relit fit`, `validate`, `test` and `predict`."""
 
 import sys
+from argparse import ArgumentError
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,25 @@ class _SaveConfig(Callback):
             _files.write_text(RunDirectory(trainer.default_root_dir).config, self._text)
 
 
+class _Parser(LightningArgumentParser):
+    """Says which of several configs cannot be read."""
+
+    def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().parse_path(path, *args, **kwargs)
+        except UnicodeDecodeError as error:
+            line = error.object.count(b"\n", 0, error.start) + 1
+            raise RelitError(
+                f"{path}, line {line}: byte 0x{error.object[error.start]:02x} cannot be read; "
+                "save the file as UTF-8"
+            ) from error
+        except ArgumentError as error:
+            if str(error).startswith("Unexpected config"):
+                error.message = f"{path}: holds no options, such as model: or data:"
+            error.message = error.message.replace('"<unicode string>"', str(path))
+            raise
+
+
 class RelitCLI(LightningCLI):
     def __init__(self, args: list[str] | None = None) -> None:
         super().__init__(
@@ -44,6 +64,7 @@ class RelitCLI(LightningCLI):
             trainer_defaults={"default_root_dir": "runs/default"},
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
+            parser_class=_Parser,
             parser_kwargs={"prog": "relit", "exit_on_error": False},
         )
 

@@ -1,4 +1,4 @@
-# Learn from a folder of MIDI files, then continue the held-out pieces. Needs relit[music].
+# Learn from a folder of MIDI files, then continue the held-out pieces. Needs the music extra.
 seed_everything: 0
 model:
   class_path: CausalLMModule

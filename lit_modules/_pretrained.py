@@ -25,7 +25,7 @@ class PretrainedModule(LightningModule):
     model: Any
     tokenizer: Any
     # Options that change speed only, and so may differ on a resume.
-    _free_on_resume = ("packing", "compile")
+    _free_on_resume: tuple[str, ...] = ("packing", "compile")
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # In place of save_hyperparameters, which deep-copies a ready network and keeps objects

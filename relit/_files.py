@@ -14,6 +14,8 @@ from typing import IO, Any
 from relit._log import log
 
 PARTIAL_PATTERN = ".*.partial"
+# JSON may hold these raw, but Python's splitlines() would cut a record at them.
+_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 def _partial(path: Path) -> Path:
@@ -70,7 +72,8 @@ def write_text(path: Path, text: str) -> None:
 def write_json(path: Path, value: Any) -> None:
     """Write JSON, or for a `.jsonl` path one item of `value` per line."""
     if path.suffix == ".jsonl":
-        write_text(path, "".join(json.dumps(item, ensure_ascii=False) + "\n" for item in value))
+        lines = (json.dumps(item, ensure_ascii=False).translate(_LINE_BREAKS) for item in value)
+        write_text(path, "".join(f"{line}\n" for line in lines))
     else:
         write_text(path, json.dumps(value, ensure_ascii=False, indent=2) + "\n")
 

@@ -23,7 +23,7 @@ class MidiCodec:
         try:
             import miditok
         except ImportError:
-            raise RelitError("MIDI needs miditok: pip install 'relit[music]'") from None
+            raise RelitError("MIDI needs miditok: pip install miditok") from None
         self.settings: dict[str, Any] = {**_DEFAULTS, **settings}
         options = dict(self.settings)
         name = options.pop("tokenization")

@@ -13,6 +13,7 @@ import pytest
 from PIL import Image
 
 from relit import RelitError
+from relit._files import write_json
 from relit._photos import open_image
 from relit.cli import _Parser
 from relit.datamodules import CausalLMDataModule, QADataModule, Seq2SeqDataModule, _limits
@@ -212,3 +213,10 @@ def test_a_phones_200_megapixels_pass_and_more_are_refused_by_the_header():
         with pytest.raises((RelitError, Image.DecompressionBombError), match="250,000,000 pixels"):
             read(png_claiming(16_000, 16_000))
     assert pillows == Image.MAX_IMAGE_PIXELS
+
+
+def test_a_written_record_is_one_line_to_any_reader(tmp_path):
+    records = [{"prediction": "é\u2028\u2029\x85\x0c\r\n007"}, {"prediction": "NA"}]
+    write_json(tmp_path / "out.jsonl", records)
+    lines = (tmp_path / "out.jsonl").read_text(encoding="utf-8").splitlines()
+    assert [json.loads(line) for line in lines] == records and "é" in lines[0]

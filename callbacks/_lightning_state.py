@@ -5,6 +5,7 @@ hooks to match. Here the checkpoint says where, and the loops are put back exact
 """
 
 import math
+import signal
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
@@ -47,6 +48,26 @@ def choose_checkpoint(trainer: Trainer, choose: Callable[[str | None], Path | No
 def skip_lightning_signal_handlers(trainer: Trainer) -> None:
     """They save inside the handler, run a collective there, and are inherited by workers."""
     _once(trainer._signal_connector, "register_signal_handlers", lambda: None)
+
+
+def raise_after_teardown(trainer: Trainer, interrupt: KeyboardInterrupt) -> None:
+    """Call in `on_exception`. Lightning would go on to `sys.exit`, even in a notebook."""
+
+    def teardown() -> None:
+        trainer._teardown()
+        trainer.state.stage = None
+        if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:  # Lightning's doing.
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        raise interrupt
+
+    _once(trainer, "_teardown", teardown)
+
+
+def drop_abandoned_sums(trainer: Trainer) -> None:
+    """After an interrupt, a trainer still holds what was logged in the unfinished pass."""
+    training = trainer.fit_loop.epoch_loop
+    for loop in (training, training.val_loop, trainer.validate_loop, trainer.test_loop):
+        loop._results.reset()
 
 
 def drop_replacements(trainer: Trainer) -> None:

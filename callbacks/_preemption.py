@@ -24,8 +24,9 @@ class Action(IntEnum):
 
     CONTINUE = 0
     SAVE = 1
-    STOP = 2
-    REQUEUE = 3
+    INTERRUPT = 2
+    STOP = 3
+    REQUEUE = 4
 
 
 class Preemption:
@@ -38,7 +39,9 @@ class Preemption:
     def wanted_here(self) -> Action:
         if self._requeue_signal in _signals.received:
             return Action.REQUEUE
-        return Action.STOP if signal.SIGTERM in _signals.received else Action.CONTINUE
+        if signal.SIGTERM in _signals.received:
+            return Action.STOP
+        return Action.INTERRUPT if signal.SIGINT in _signals.received else Action.CONTINUE
 
     def agree(self, save_due: bool = False) -> Action:
         return Action(self.largest(max(self.wanted_here(), int(save_due))))
@@ -66,11 +69,14 @@ class Preemption:
             except RelitError as error:
                 failure = error
         else:
-            log.info("stopped by a signal; run the same command to resume")
+            cause = "interrupted" if action is Action.INTERRUPT else "stopped by a signal"
+            log.info(f"{cause}; run the same command to resume")
         self.largest(0)  # A launcher that sees one rank exit ends the others.
         _signals.received.clear()
         if failure is not None:
             raise failure
+        if action is Action.INTERRUPT and trainer.world_size == 1:
+            raise KeyboardInterrupt
         # Lightning's own launcher answers a failing child by killing rank zero, status and all.
         environment = getattr(trainer.strategy, "cluster_environment", None)
         is_child = isinstance(environment, LightningEnvironment) and not trainer.is_global_zero

@@ -1,13 +1,12 @@
 """Progress for a log file, in which a bar would show nothing until the job ends."""
 
-import math
 import time
-from datetime import timedelta
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 
 from relit._log import log
+from relit._progress import pace
 
 
 class ProgressLines(Callback):
@@ -25,7 +24,7 @@ class ProgressLines(Callback):
             shown = {k: v for k, v in trainer.callback_metrics.items() if k.endswith("loss")}
             losses = "".join(f", {name} {float(value):.4g}" for name, value in shown.items())
             total = trainer.estimated_stepping_batches
-            log.info(f"step {_progress(trainer.global_step, total, self._training_since)}{losses}")
+            log.info(f"step {pace(trainer.global_step, total, self._training_since)}{losses}")
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._evaluating_since = (time.monotonic(), 0)
@@ -47,18 +46,10 @@ class ProgressLines(Callback):
         self._evaluating_since = (start, done + 1)
         if self._is_due():
             total = sum(batches) if isinstance(batches, list) else batches
-            log.info(f"{name} batch {_progress(done + 1, total, (start, 0))}")
+            log.info(f"{name} batch {pace(done + 1, total, (start, 0))}")
 
     def _is_due(self) -> bool:
         due = time.monotonic() - self._last_line >= self._interval
         if due:
             self._last_line = time.monotonic()
         return due
-
-
-def _progress(done: int, total: float, since: tuple[float, int]) -> str:
-    rate = (done - since[1]) / (time.monotonic() - since[0])
-    if not (0 < total < math.inf and rate > 0):
-        return f"{done:,}, {rate:.3g} per second"
-    left = timedelta(seconds=round((total - done) / rate))
-    return f"{done:,} of {int(total):,}, {rate:.3g} per second, {left} left"

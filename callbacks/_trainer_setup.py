@@ -1,7 +1,6 @@
 """Pointing a trainer's loggers and checkpoints at the run directory."""
 
 import uuid
-import warnings
 
 from lightning import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -26,7 +25,6 @@ def use_run_directory(trainer: Trainer, run: RunDirectory) -> None:
             # The default goes by the logger's version, which is new at each start.
             callback.dirpath = callback.dirpath or str(run.checkpoints.resolve())
             _lightning_state.overwrite_on_replay(callback)
-    warnings.filterwarnings("ignore", message="Checkpoint directory .* exists and is not empty")
     if not _lightning_state.keep_ddp_buckets(trainer) and trainer.world_size > 2:
         log.warning("with find_unused_parameters=False, a resume is exact only to rounding")
 

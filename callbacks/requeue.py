@@ -10,8 +10,10 @@ from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 from lightning_utilities import apply_to_collection
+from torch import nn
 
 from relit import _seeds, _signals, _stored
+from relit._advice import hide_advice_against_resuming, hide_needless_advice
 from relit._errors import RelitError
 from relit._log import log
 from relit._run_directory import RunDirectory
@@ -25,6 +27,7 @@ class Requeue(Callback):
     """Saves and requeues on a signal, saves periodically, and makes `fit` resume by itself.
 
     The run lives in the trainer's `default_root_dir`. SIGTERM saves and stops with no requeue.
+    So does Ctrl-C, or a notebook's stop button; a second one stops at once.
 
     Args:
         signal: The signal, to any rank, on which to save and run `scontrol requeue`.
@@ -46,6 +49,7 @@ class Requeue(Callback):
         for name, value in given.items():
             if value is not None and value <= 0:
                 raise RelitError(f"Requeue's {name} must be above 0, not {value}")
+        hide_needless_advice()
         self.every_n_steps = every_n_steps
         self.every_n_minutes = every_n_minutes
         self.keep = keep
@@ -54,6 +58,7 @@ class Requeue(Callback):
         self._owns_run = False
         self._resumption: Resumption | None = None
         self._validation_start: dict[str, Any] | None = None
+        self._modes: dict[nn.Module, bool] = {}
         self._common_batches = 0
         self._saved_step, self._saved_time = 0, 0.0
 
@@ -61,9 +66,12 @@ class Requeue(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._watch()
+        self._modes = {module: module.training for module in pl_module.modules()}
         _lightning_state.skip_lightning_signal_handlers(trainer)
+        _lightning_state.drop_abandoned_sums(trainer)
         if stage != "fit":
             return
+        hide_advice_against_resuming()
         # First, so that a save comes before other callbacks act on the coming batch.
         others = [
             callback for callback in _lightning_state.callbacks(trainer) if callback is not self
@@ -86,13 +94,20 @@ class Requeue(Callback):
         _lightning_state.drop_replacements(trainer)
         if logger := _trainer_setup.metrics_logger(trainer):
             logger.recording = False
+        self._modes = {}
         self._preemption.close()
         self._during_call.close()
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
+        # A stop inside an evaluation would leave dropout off for the next fit in this process.
+        for module, training in self._modes.items():
+            module.training = training
         self.teardown(trainer, pl_module, "")
+        # With several ranks, Lightning has yet to end the processes that it started.
+        if isinstance(exception, KeyboardInterrupt) and trainer.world_size == 1:
+            _lightning_state.raise_after_teardown(trainer, exception)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_during_call": ExitStack(), "_resumption": None}
@@ -107,6 +122,8 @@ class Requeue(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fitting(trainer):
+            # Not sooner, when there is nothing to save; nor later, when workers have started.
+            self._during_call.enter_context(_signals.holding_interrupt())
             self._fit.on_fit_start()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from relit import _files
+from relit._progress import Progress
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -53,7 +54,13 @@ def default_folder() -> Path:
 @dataclass
 class Cache:
     folder: Path
-    should_stop: Callable[[], bool]
+    signalled: Callable[[], bool]
+    _surveyed: Progress = field(default_factory=lambda: Progress("surveying the stream: part"))
+
+    def should_stop(self) -> bool:
+        """Asked before each part of a stream's survey that is not remembered, such as a shard."""
+        self._surveyed.advance()
+        return self.signalled()
 
     def table(self, key: Any, schema: pa.Schema, parts: Iterable[Callable[[], Part]]) -> Table:
         """Open the table for `key`, making only those `parts` that are not on disk yet."""
@@ -83,7 +90,7 @@ class Cache:
         for number, make in enumerate(parts):
             data, summary = folder / f"{number:06}.arrow", folder / f"{number:06}.json"
             if not summary.exists():
-                if self.should_stop():
+                if self.signalled():
                     raise Interrupted
                 part = make()
                 with _files.replacing(data) as partial, pa.ipc.new_stream(partial, schema) as out:

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from relit._errors import RelitError
+from relit._progress import Progress
 from relit.datamodules._cache import Cache, Part, digest
 from relit.datamodules._records import BOOKKEEPING, PART_SIZE, checked, in_parts
 from relit.datamodules.splits import split_indices, split_subsets
@@ -61,20 +62,25 @@ class Preparation:
         identity = records.identity | data._settings()
         tokenizer = data._tokenizer
         key = [data._name(), split, identity, tokenizer and tokenizer_key(tokenizer)]
-        starts = range(0, len(records.dataset), PART_SIZE)
-        table = self._cache.table(
-            key, schema, (partial(self._encode, records.dataset, start, split) for start in starts)
-        )
+        table = self._cache.table(key, schema, self._parts(records.dataset, split))
         if len(table.dataset) == 0:
             raise RelitError(f"{data._label(split)} gives no examples")
         if tokenizer is not None:
             identity["vocabulary"] = digest(tokenizer.get_vocab())
         return Prepared(table.dataset, identity, records.notes + table.notes)
 
-    def _encode(self, records: Any, start: int, split: str) -> Part:
+    def _parts(self, records: Any, split: str) -> Iterator[Callable[[], Part]]:
+        progress = Progress(f"tokenising {self._data._label(split)}: record", len(records))
+        for start in range(0, len(records), PART_SIZE):
+            yield partial(self._encode, records, start, split, progress)
+
+    def _encode(self, records: Any, start: int, split: str, progress: Progress) -> Part:
         notes: Counter[str] = Counter()
         rows = records.with_format("arrow")[start : start + PART_SIZE].to_pylist()
-        return Part(list(self._data._encode(rows, split, notes)), notes)
+        progress.skip_to(start)
+        examples = list(self._data._encode(rows, split, notes))
+        progress.advance(len(rows))
+        return Part(examples, notes)
 
     def _read(self, split: str) -> Prepared:
         data = self._data
@@ -83,7 +89,8 @@ class Preparation:
             return Prepared(data._dataset_as_given(split))
         key = [data._name(), split, data._signature(split), data.columns]
         parse = partial(data._parse, labelled=split != "predict")
-        rows = checked(data._read(split), parse, data._unique_field, data._group_field)
+        read = Progress(f"reading {data._label(split)}: record").over(data._read(split))
+        rows = checked(read, parse, data._unique_field, data._group_field)
         table = self._cache.table(
             key, pa.schema([*schema, *BOOKKEEPING]), in_parts(rows, data._label(split))
         )

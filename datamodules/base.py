@@ -13,6 +13,7 @@ from lightning import LightningDataModule
 from torch.utils.data import default_collate
 
 from relit import _ranks
+from relit._advice import NoValidationData, hide_needless_advice
 from relit._errors import RelitError
 from relit._handshake import DataOffer, ModelOffer, Negotiates, WatchesSignals
 from relit._log import log
@@ -97,6 +98,7 @@ class BaseDataModule(LightningDataModule):
 
     def __post_init__(self) -> None:
         super().__init__()
+        hide_needless_advice()
         for split in ("val", "test"):
             if self._fraction(split) and getattr(self, split) is not None:
                 raise RelitError(f"give either {split} or {split}_fraction, not both")
@@ -147,7 +149,7 @@ class BaseDataModule(LightningDataModule):
         return self._loader("train")
 
     def val_dataloader(self) -> ResumableLoader | list[Any]:
-        return self._loader("val") if self._has("val") else []
+        return self._loader("val") if self._has("val") else NoValidationData()
 
     def test_dataloader(self) -> ResumableLoader:
         return self._loader("test")
@@ -244,9 +246,8 @@ class BaseDataModule(LightningDataModule):
         given = self.tokenizer
         self._tokenizer = self._model.tokenizer if given is None else load_tokenizer(given)
         folder = Path(self.cache_dir).expanduser() if self.cache_dir else default_folder()
-        preparation = (StreamPreparation if self.streaming else Preparation)(
-            self, Cache(folder, lambda: any(watcher._signalled() for watcher in watchers))
-        )
+        cache = Cache(folder, lambda: any(watcher._signalled() for watcher in watchers))
+        preparation = (StreamPreparation if self.streaming else Preparation)(self, cache)
         self._negotiate(preparation)
         return {split: preparation.examples(split) for split in splits if self._has(split)}
 

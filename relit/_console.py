@@ -1,22 +1,13 @@
 """What the command line shows: users' mistakes as one line, and no advice they cannot use."""
 
 import difflib
-import logging
 import re
 import sys
-import warnings
 from argparse import ArgumentError
 
+from relit._advice import hide_needless_advice
 from relit._errors import RelitError
 
-_NEEDLESS_WARNINGS = (
-    r".*`isinstance\(treespec, LeafSpec\)` is deprecated",
-    # relit logs each epoch's last step whatever the interval.
-    r"The number of training batches .* is smaller than the logging interval",
-    r"The `srun` command is available on your system but is not used",
-    # DDP must look for them to resume exactly.
-    r".*find_unused_parameters=True was specified",
-)
 _UNION_NOISE = re.compile(
     "Expected a (path but|NoneType)|Does not validate against|Subtypes:|Errors:|Given value"
 )
@@ -24,11 +15,7 @@ _PACKAGES = ("lit_modules", "datamodules", "callbacks")
 
 
 def quieten() -> None:
-    for message in _NEEDLESS_WARNINGS:
-        warnings.filterwarnings("ignore", message=message)
-    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(
-        lambda record: "Tip:" not in record.getMessage()
-    )
+    hide_needless_advice()
     if not sys.stderr.isatty():
         from transformers.utils.logging import disable_progress_bar
 

@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 _CLUSTER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
@@ -13,6 +13,8 @@ received: set[int] = set()
 
 
 def _note(number: int, frame: object) -> None:
+    if number == signal.SIGINT and number in received:
+        raise KeyboardInterrupt  # The second Ctrl-C does not wait.
     received.add(number)
 
 
@@ -28,9 +30,12 @@ def hold_signals() -> None:
 @contextmanager
 def holding(numbers: Iterable[int]) -> Iterator[None]:
     """Note these signals in `received`, then put the earlier handlers back."""
-    if threading.current_thread() is not threading.main_thread():
-        numbers = ()  # Python lets only the main thread set handlers.
-    earlier: dict[int, Any] = {number: signal.signal(number, _note) for number in numbers}
+    earlier: dict[int, Any] = {}
+    if threading.current_thread() is threading.main_thread():  # No other may set handlers.
+        # Held or not: after a KeyboardInterrupt, Lightning leaves SIGINT ignored.
+        if (on_interrupt := signal.getsignal(signal.SIGINT)) is not None:
+            earlier[signal.SIGINT] = on_interrupt
+        earlier |= {number: signal.signal(number, _note) for number in numbers}
     try:
         yield
     finally:
@@ -38,6 +43,12 @@ def holding(numbers: Iterable[int]) -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
             if handler is not _note:
                 received.discard(number)
+
+
+def holding_interrupt() -> AbstractContextManager[None]:
+    """Note the first Ctrl-C, unless the program ignores it or has a handler of its own."""
+    is_default = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    return holding([signal.SIGINT] if is_default else [])
 
 
 @contextmanager

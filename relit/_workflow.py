@@ -1,11 +1,13 @@
 """A whole run: resume, train, evaluate, export, and mark it finished."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from lightning import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import RichProgressBar
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from relit import _files, _stored
@@ -16,6 +18,7 @@ from relit._handshake import DrawsPictures
 from relit._log import log
 from relit._run_directory import RunDirectory
 from relit.callbacks import ImageLogger, Requeue, _checkpoint_files, _run_settings
+from relit.callbacks._progress_lines import ProgressLines
 from relit.callbacks._trainer_setup import flush_loggers
 from relit.datamodules import BaseDataModule
 from relit.datamodules._sources import source_signature
@@ -50,6 +53,7 @@ def fit(
     """
     requeue = with_requeue(trainer)
     with_image_logger(trainer, model)
+    _with_progress_lines(trainer)
     if trainer.fast_dev_run:
         trainer.fit(model, datamodule=datamodule)
         return {}
@@ -98,6 +102,14 @@ def with_image_logger(trainer: Trainer, model: LightningModule) -> None:
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
     if isinstance(model, DrawsPictures) and not any(isinstance(c, ImageLogger) for c in callbacks):
         callbacks.append(ImageLogger())
+
+
+def _with_progress_lines(trainer: Trainer) -> None:
+    """Lightning's default bar writes nothing to a log file until it ends."""
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    is_mute = isinstance(trainer.progress_bar_callback, RichProgressBar) and not sys.stdout.isatty()
+    if is_mute and not any(isinstance(callback, ProgressLines) for callback in callbacks):
+        callbacks.append(ProgressLines())
 
 
 def report(trainer: Trainer, prefix: str, outputs: list[Mapping[str, float]]) -> dict[str, float]:

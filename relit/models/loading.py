@@ -1,6 +1,7 @@
 """Networks and tokenizers from a hub name, a folder, a config or a checkpoint's blueprint."""
 
 import json
+import logging
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from torch import nn
 from transformers import AutoConfig, AutoTokenizer, PretrainedConfig, PreTrainedTokenizerBase
 
 from relit._errors import RelitError
+from relit._log import log
 from relit.models.byte_tokenizer import byte_tokenizer
 
 # Path comes last, or jsonargparse would write any other value to config.yaml as its str().
@@ -79,9 +81,35 @@ def build_network(auto_class: Any, source: str | PretrainedConfig) -> nn.Module:
     # Always float32, whatever was stored: the trainer's precision decides the rest.
     if isinstance(source, str):
         with explained("model", source):
-            return auto_class.from_pretrained(source, dtype=torch.float32, trust_remote_code=False)
+            return _from_pretrained(auto_class, source)
     with explained("model of type", source.model_type):
         return auto_class.from_config(source, dtype=torch.float32, trust_remote_code=False)
+
+
+def _from_pretrained(auto_class: Any, source: str) -> nn.Module:
+    """A new head is what fine-tuning is for, so it gets a line in place of a warning's table."""
+    reporter, held = logging.getLogger("transformers.modeling_utils"), []
+
+    def hold(record: logging.LogRecord) -> bool:
+        if is_report := "LOAD REPORT" in record.getMessage():
+            held.append(record)
+        return not is_report
+
+    reporter.addFilter(hold)
+    try:
+        network, found = auto_class.from_pretrained(
+            source, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        )
+        missing, body = sorted(found["missing_keys"]), f"{network.base_model_prefix}."
+        if not any(name.startswith(body) for name in missing):
+            held.clear()
+            if missing:
+                log.info(f"{source} has no {', '.join(missing)}; they start untrained")
+        return network
+    finally:
+        reporter.removeFilter(hold)
+        for record in held:
+            reporter.handle(record)
 
 
 def load_tokenizer(source: TokenizerSource) -> PreTrainedTokenizerBase:

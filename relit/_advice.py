@@ -1,0 +1,41 @@
+"""Lightning's advice that does not apply to a relit run."""
+
+import logging
+import warnings
+
+_NEEDLESS = (
+    r".*`isinstance\(treespec, LeafSpec\)` is deprecated",
+    # relit logs each epoch's last step whatever the interval.
+    r"The number of training batches .* is smaller than the logging interval",
+    r"The `srun` command is available on your system but is not used",
+    r"Total length of `NoValidationData` across ranks is zero",
+    r"Starting from v1\.9\.0, `tensorboardX` has been removed",
+)
+# Requeue brings these about: it resumes from that directory, and exactly only with that search.
+_NEEDLESS_WITH_REQUEUE = (
+    r"Checkpoint directory .* exists and is not empty",
+    r".*find_unused_parameters=True was specified",
+)
+
+
+class NoValidationData(list[None]):
+    """An empty loader. Lightning's warning names its class, which tells it from a user's own."""
+
+
+def hide_needless_advice() -> None:
+    """Call it before a Trainer is made, which is when some of the advice comes.
+
+    Only these messages from Lightning's own code are hidden, and the user's own filters win.
+    """
+    for message in _NEEDLESS:
+        warnings.filterwarnings("ignore", message, module=r"lightning\.", append=True)
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_no_advertisement)
+
+
+def hide_advice_against_resuming() -> None:
+    for message in _NEEDLESS_WITH_REQUEUE:
+        warnings.filterwarnings("ignore", message, append=True)
+
+
+def _is_no_advertisement(record: logging.LogRecord) -> bool:
+    return "Tip: For seamless cloud" not in record.getMessage()

@@ -207,7 +207,8 @@ def restore(trainer: Trainer, state: dict[str, Any]) -> None:
     def go_to_validation(data_fetcher: object) -> None:
         loop.max_steps -= state.get("at_max_steps", False)
         trainer.should_stop = state["should_stop"]
-        trainer._last_val_time = -math.inf  # A validation that goes by the clock is due.
+        # A validation that goes by the clock is due.
+        trainer._last_val_time = -math.inf  # type: ignore[attr-defined]
 
     _once(loop, "reset", redo_epoch_start)  # It would set the counters to zero.
     if state["phase"] == "validation":

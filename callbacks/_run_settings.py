@@ -106,8 +106,8 @@ def warn_of_inexact_loaders(trainer: Trainer) -> None:
             "Use relit.datamodules.ResumableLoader or BaseDataModule"
         )
     interval = trainer.val_check_batch
-    within_epochs = isinstance(interval, int) and interval != trainer.num_training_batches
-    if trainer.enable_validation and within_epochs and interval % trainer.accumulate_grad_batches:
+    within_steps = isinstance(interval, int) and interval % trainer.accumulate_grad_batches
+    if trainer.enable_validation and within_steps and interval != trainer.num_training_batches:
         log.warning(
             "val_check_interval is not a multiple of accumulate_grad_batches: a signal during "
             "a validation inside an optimiser step has to wait for both to end"

@@ -8,6 +8,6 @@ class EpochWeights(Callback):
     """Exports the model to `epochs/<n>/` after each whole epoch, counting from 1."""
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.is_global_zero and trainer.is_last_batch and not trainer.fast_dev_run:
+        if trainer.is_global_zero and trainer.is_last_batch and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             folder = RunDirectory(trainer.default_root_dir).epochs
             export(pl_module, folder / str(trainer.current_epoch + 1))

@@ -80,7 +80,7 @@ class Requeue(Callback):
             raise RelitError("the trainer has two Requeue callbacks; keep one")
         trainer.callbacks = [self, *others]  # type: ignore[attr-defined]
         self._resumption = None
-        if trainer.fast_dev_run:
+        if trainer.fast_dev_run:  # type: ignore[attr-defined]
             _lightning_state.keep_ddp_buckets(trainer)
             return
         run = RunDirectory(trainer.default_root_dir)

@@ -71,16 +71,19 @@ class Preparation:
 
     def _parts(self, records: Any, split: str) -> Iterator[Callable[[], Part]]:
         progress = Progress(f"tokenising {self._data._label(split)}: record", len(records))
-        for start in range(0, len(records), PART_SIZE):
-            yield partial(self._encode, records, start, split, progress)
 
-    def _encode(self, records: Any, start: int, split: str, progress: Progress) -> Part:
+        def make(start: int) -> Part:
+            progress.skip_to(start)
+            part = self._encode(records, start, split)
+            progress.advance(min(PART_SIZE, len(records) - start))
+            return part
+
+        return (partial(make, start) for start in range(0, len(records), PART_SIZE))
+
+    def _encode(self, records: Any, start: int, split: str) -> Part:
         notes: Counter[str] = Counter()
         rows = records.with_format("arrow")[start : start + PART_SIZE].to_pylist()
-        progress.skip_to(start)
-        examples = list(self._data._encode(rows, split, notes))
-        progress.advance(len(rows))
-        return Part(examples, notes)
+        return Part(list(self._data._encode(rows, split, notes)), notes)
 
     def _read(self, split: str) -> Prepared:
         data = self._data

@@ -120,7 +120,7 @@ class BaseDataModule(LightningDataModule):
     def prepare_data(self) -> None:
         """Fill the cache. Lightning calls this in one process per node."""
         try:
-            self._prepare(self.trainer and self.trainer.state.fn, interruptible=True)
+            self._prepare(self.trainer.state.fn if self.trainer else None, interruptible=True)
         except Interrupted:
             pass  # In `setup` the ranks agree to leave.
         except RelitError:

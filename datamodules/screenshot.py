@@ -265,5 +265,5 @@ class ScreenshotDataModule(BaseDataModule):
             changes = _stored.differences(portable(maker.config.rendering), portable(rendering))
             if changes:
                 log.warning(f"the model learnt from other pixels: {'; '.join(changes)}")
-        labels = maker.labels and maker.labels.stored()
+        labels = maker.labels.stored() if maker.labels else None
         return DataOffer(self._tokenizer, pixels=PixelAnswer(rendering, labels))

@@ -54,7 +54,7 @@ def fit(
     requeue = with_requeue(trainer)
     with_image_logger(trainer, model)
     _with_progress_lines(trainer)
-    if trainer.fast_dev_run:
+    if trainer.fast_dev_run:  # type: ignore[attr-defined]
         trainer.fit(model, datamodule=datamodule)
         return {}
     if load_best and getattr(trainer.checkpoint_callback, "monitor", None) is None:
@@ -119,7 +119,7 @@ def report(trainer: Trainer, prefix: str, outputs: list[Mapping[str, float]]) ->
         for output in outputs
         for name, value in output.items()
     }
-    if trainer.is_global_zero and not trainer.fast_dev_run:
+    if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
         _files.write_json(RunDirectory(trainer.default_root_dir).results(prefix), results)
     log.info(", ".join(f"{name} {value:.5g}" for name, value in results.items()))
     return results

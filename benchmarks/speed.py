@@ -1,6 +1,6 @@
 """relit against Hugging Face's Trainer: the same examples, batch size, precision and optimiser.
 
-python benchmarks/speed.py DATA [WORK ...] [--rounds 3] [--batches 6] [--bf16]
+python benchmarks/speed.py DATA [WORK ...] [--rounds 3] [--batches 4] [--bf16]
 
 DATA holds squad/, wmt14/, wikitext2/ and photos/, as speed_works.py reads them.
 """
@@ -11,6 +11,7 @@ import logging
 import multiprocessing
 import resource
 import statistics
+import sys
 import tempfile
 import time
 import warnings
@@ -24,6 +25,7 @@ from speed_works import WORKS
 from torch.utils.flop_counter import FlopCounterMode
 
 from relit.callbacks import Requeue
+from relit.datamodules._order import epoch_order
 from relit.models import cpu_kernels
 
 
@@ -38,6 +40,9 @@ class Stopwatch:
         else:
             self.peak_gib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
+    def after_step(self, step):
+        (self.start if step == 1 else self.stop)()  # The first step is a warm-up.
+
     def _now(self):
         if torch.cuda.is_available():
             torch.cuda.synchronize()
@@ -45,27 +50,19 @@ class Stopwatch:
 
 
 class TimeTrainer(Stopwatch, hf.TrainerCallback):
-    def on_train_begin(self, *arguments, **options):
-        self.start()
-
     def on_step_end(self, arguments, state, *others, **options):
-        if state.global_step == state.max_steps:
-            self.stop()
+        self.after_step(state.global_step)
 
 
 class TimeRelit(Stopwatch, lightning.Callback):
-    def on_train_start(self, *arguments):
-        self.start()
-
     def on_train_batch_end(self, trainer, *arguments):
-        if trainer.is_last_batch:
-            self.stop()
+        self.after_step(trainer.global_step)
 
     def on_test_start(self, *arguments):
         self.start()
 
 
-def run_trainer(work, folder, bf16, order):
+def run_trainer(work, folder, bf16):
     """Give seconds, peak memory, and for an evaluation the texts."""
     watch = TimeTrainer()
     arguments = hf.Seq2SeqTrainingArguments(
@@ -74,7 +71,7 @@ def run_trainer(work, folder, bf16, order):
         per_device_eval_batch_size=work.batch_size,
         num_train_epochs=1,
         optim="adamw_torch_fused",
-        train_sampling_strategy=order,
+        train_sampling_strategy="sequential",
         predict_with_generate=bool(work.generation),
         bf16=bf16,
         use_cpu=not torch.cuda.is_available(),
@@ -94,8 +91,7 @@ def run_trainer(work, folder, bf16, order):
     return watch.seconds, watch.peak_gib, texts
 
 
-def run_relit(work, folder, bf16, onednn):
-    torch.backends.mkldnn.enabled = onednn
+def run_relit(work, folder, bf16):
     watch = TimeRelit()
     trainer = lightning.Trainer(
         default_root_dir=folder,
@@ -110,7 +106,9 @@ def run_relit(work, folder, bf16, onednn):
         enable_model_summary=False,
     )
     if work.decode is None:
-        trainer.fit(work.module(), work.datamodule(train=work.records, batch_size=work.batch_size))
+        # Placed so that relit's shuffle brings them back into the given order.
+        records = [work.records[at] for at in epoch_order(len(work.records), 0, 0).argsort()]
+        trainer.fit(work.module(), work.datamodule(train=records, batch_size=work.batch_size))
         return watch.seconds, watch.peak_gib, None
     data = work.datamodule(test=work.records, batch_size=work.batch_size)
     trainer.test(work.module(), data, verbose=False)
@@ -124,12 +122,7 @@ def run_relit(work, folder, bf16, onednn):
     return watch.seconds, watch.peak_gib, texts
 
 
-CONTENDERS = {
-    "Trainer": (run_trainer, "random"),
-    "Trainer, sorted": (run_trainer, "sequential"),
-    "relit": (run_relit, True),
-    "relit, MKL": (run_relit, False),
-}
+CONTENDERS = {"Trainer": run_trainer, "relit": run_relit}
 
 
 def load(options, name):
@@ -140,26 +133,23 @@ def load(options, name):
 
 
 def measure(options, name, contender):
-    run, setting = CONTENDERS[contender]
     with tempfile.TemporaryDirectory() as folder:
-        return run(load(options, name), folder, options.bf16, setting)
+        return CONTENDERS[contender](load(options, name), folder, options.bf16)
 
 
 def describe(options, name):
-    """The number of examples, their useful FLOPs, and the contenders that apply."""
+    """The number of timed examples, and their useful FLOPs."""
     work = load(options, name)
-    contenders = ["Trainer", *["Trainer, sorted"] * work.is_sorted, "relit"]
-    if cpu_kernels._mkl_is_slow() and not (options.bf16 or torch.cuda.is_available()):
-        contenders.append("relit, MKL")
+    examples = list(work.examples)[0 if work.decode else work.batch_size :]
     if work.generation:
-        return len(work.examples), None, contenders
+        return len(examples), None
     model = work.model()
     model.set_attn_implementation("eager")  # The counter does not see into the fused kernel.
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
-        for example in work.examples:  # One at a time, so with no padding.
+        for example in examples:  # One at a time, so with no padding.
             model(**{key: torch.as_tensor(value)[None] for key, value in example.items()})
     passes = 1 if work.decode else 3  # Backward costs twice as much as forward.
-    return len(work.examples), passes * counter.get_total_flops(), contenders
+    return len(examples), passes * counter.get_total_flops()
 
 
 def matmul_rate(bf16):
@@ -182,7 +172,7 @@ def report(name, runs, examples, flops, limit):
         seconds, peaks, _ = zip(*own, strict=True)
         spread = f"({examples / max(seconds):.2f}-{examples / min(seconds):.2f})"
         ratio = median[who] / median["relit"]
-        print(f"  {who:16}{examples / median[who]:7.2f} {spread:16}{ratio:5.2f}x {max(peaks):6.2f}")
+        print(f"  {who:8}{examples / median[who]:7.2f} {spread:16}{ratio:5.2f}x {max(peaks):6.2f}")
     if flops:
         print(f"  relit's useful FLOPs are {flops / median['relit'] / limit:.0%} of the limit")
     if texts := runs["relit"][0][2]:
@@ -195,7 +185,7 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("works", nargs="*", default=list(WORKS), help=", ".join(WORKS))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--batches", type=int, default=6)
+    parser.add_argument("--batches", type=int, default=4)
     parser.add_argument("--bf16", action="store_true")
     options = parser.parse_args()
     # A process for each run, so that none inherits another's memory or warmed caches.
@@ -207,11 +197,12 @@ def main():
         limit = pool.submit(matmul_rate, options.bf16).result()
         print(f"{torch.get_num_threads()} threads; matrix products reach {limit / 1e9:.0f} GFLOP/s")
         for name in options.works:
-            examples, flops, contenders = pool.submit(describe, options, name).result()
-            runs = {who: [] for who in contenders}
-            for who in contenders * options.rounds:
+            examples, flops = pool.submit(describe, options, name).result()
+            runs = {who: [] for who in CONTENDERS}
+            for who in [*CONTENDERS] * options.rounds:
                 runs[who].append(pool.submit(measure, options, name, who).result())
             report(name, runs, examples, flops, limit)
+            sys.stdout.flush()
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import json
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +27,7 @@ GENERATION = {"num_beams": 1, "max_length": 128}
 
 @dataclass
 class Work:
-    """`records` are relit's input, and `examples` the same ones as Trainer takes them."""
+    """relit takes `records` and Trainer `examples`, each in the order given here."""
 
     batch_size: int
     records: list
@@ -38,36 +39,48 @@ class Work:
     # For evaluation: from Trainer's predictions to a text for each record.
     decode: Callable | None = None
     generation: dict = field(default_factory=dict)
-    # The examples are in order of length.
-    is_sorted: bool = False
 
 
-def sample(records, examples, batch_size, batches, by_length):
-    """Whole batches at even distances, from the set in its own order or sorted by length.
+def sample(records, examples, batch_size, batches, order):
+    """A few batches that pad as those of the whole set would in this order.
 
-    Sorted, they pad as little as they would if the whole set were trained on in that order.
+    "file" and "sorted" take whole batches at even distances; relit gets the sorted ones shuffled.
+    "random" takes single examples at even distances by length. Training gets a warm-up batch first.
     """
-    order = list(range(len(records)))
-    if by_length:
-        random.Random(0).shuffle(order)
-        order.sort(key=lambda at: len(examples[at]["input_ids"]))
-    starts = (int((n + 0.5) / batches * (len(order) - batch_size)) for n in range(batches))
-    chosen = [at for start in starts for at in order[start : start + batch_size]]
-    return batch_size, [records[at] for at in chosen], [examples[at] for at in chosen]
+    rng, ranked = random.Random(0), list(range(len(records)))
+    warm_up = []
+    if order != "file":
+        rng.shuffle(ranked)
+        warm_up, ranked = ranked[:batch_size], ranked[batch_size:]
+        ranked.sort(key=lambda at: len(examples[at]["input_ids"]))
+    run, runs = (1, batches * batch_size) if order == "random" else (batch_size, batches)
+    starts = (int((n + 0.5) / runs * (len(ranked) - run)) for n in range(runs))
+    chosen = [at for start in starts for at in ranked[start : start + run]]
+    ours = chosen if order == "file" else rng.sample(chosen, len(chosen))
+    theirs = chosen if order == "sorted" else ours
+    records, examples = (
+        [records[n] for n in warm_up + ours],
+        [examples[n] for n in warm_up + theirs],
+    )
+    return batch_size, records, examples
 
 
-def question_answering(data: Path, batches: int, training: bool) -> Work:
+def question_answering(data: Path, batches: int, order: str) -> Work:
+    training = order != "file"
     name = "distilbert/distilbert-base-" + ("uncased" if training else "cased-distilled-squad")
     tokenizer = hf.AutoTokenizer.from_pretrained(name)
     squad = json.loads((data / "squad/dev-v1.1.rebuilt.json").read_text(encoding="utf-8"))
     records, examples, offsets = [], [], {}
     for paragraph in (p for article in squad["data"] for p in article["paragraphs"]):
         for qa in paragraph["qas"]:
-            encoded = tokenizer(qa["question"].strip(), paragraph["context"], verbose=False)
-            if len(encoded.input_ids) > 384:  # So that a question is one window on both sides.
-                continue
+            question, context = qa["question"].strip(), paragraph["context"]
+            encoded = tokenizer(question, context, truncation="only_second", max_length=384)
+            # Only the first window, so that a question is one example on both sides.
+            context = context[: encoded.token_to_chars(len(encoded.input_ids) - 2).end]
             text, start = qa["answers"][0]["text"], qa["answers"][0]["answer_start"]
-            record = {"context": paragraph["context"], "question": qa["question"], "id": qa["id"]}
+            if start + len(text) > len(context):
+                continue
+            record = {"id": qa["id"], "question": question, "context": context}
             records.append(record | {"answers": {"text": [text], "answer_start": [start]}})
             examples.append(
                 {
@@ -78,7 +91,7 @@ def question_answering(data: Path, batches: int, training: bool) -> Work:
             )
             spans = zip(encoded.encodings[0].offsets, encoded.sequence_ids(), strict=True)
             offsets[qa["id"]] = [span if side == 1 else None for span, side in spans]
-    batch_size, records, examples = sample(records, examples, 16, batches, training)
+    batch_size, records, examples = sample(records, examples, 16, batches, order)
 
     def decode(logits):
         rows = zip(records, *logits, strict=True)
@@ -91,7 +104,6 @@ def question_answering(data: Path, batches: int, training: bool) -> Work:
         model=lambda: hf.AutoModelForQuestionAnswering.from_pretrained(name),
         collator=hf.DataCollatorWithPadding(tokenizer),
         decode=None if training else decode,
-        is_sorted=training,
     )
 
 
@@ -106,7 +118,8 @@ def best_span(context, offsets, starts, ends):
     return max(candidates)[1]
 
 
-def translation(data: Path, batches: int, training: bool) -> Work:
+def translation(data: Path, batches: int, order: str) -> Work:
+    training = order != "file"
     name = "google-t5/t5-small"
     tokenizer = hf.AutoTokenizer.from_pretrained(name)
     sources, targets = (
@@ -115,7 +128,7 @@ def translation(data: Path, batches: int, training: bool) -> Work:
     )
     records = [{"source": s, "target": t} for s, t in zip(sources, targets, strict=True)]
     examples = [dict(tokenizer(PREFIX + r["source"], text_target=r["target"])) for r in records]
-    batch_size, records, examples = sample(records, examples, 32, batches, training)
+    batch_size, records, examples = sample(records, examples, 32, batches, order)
 
     def decode(ids):
         texts = tokenizer.batch_decode(np.maximum(ids, 0), skip_special_tokens=True)
@@ -130,15 +143,14 @@ def translation(data: Path, batches: int, training: bool) -> Work:
         collator=hf.DataCollatorForSeq2Seq(tokenizer),
         decode=None if training else decode,
         generation={} if training else GENERATION,
-        is_sorted=training,
     )
 
 
 def causal_lm(data: Path, batches: int) -> Work:
-    name, length, batch_size = "distilbert/distilgpt2", 1024, 2
+    name, length, batch_size = "distilbert/distilgpt2", 1024, 1
     text = (data / "wikitext2/wiki.valid.raw").read_text(encoding="utf-8")
     ids = hf.AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids
-    rows = [ids[n * length : (n + 1) * length] for n in range(batches * batch_size)]
+    rows = [ids[n * length : (n + 1) * length] for n in range((1 + batches) * batch_size)]
     return Work(
         batch_size,
         records=[{"tokens": row} for row in rows],
@@ -167,7 +179,7 @@ class Photos:
 def photo_mae(data: Path, batches: int) -> Work:
     name, batch_size = "facebook/vit-mae-base", 8
     files = sorted(p for p in (data / "photos").rglob("*") if p.suffix.lower() in (".jpg", ".png"))
-    paths = [files[n % len(files)] for n in range(batches * batch_size)]
+    paths = [files[n % len(files)] for n in range((1 + batches) * batch_size)]
     return Work(
         batch_size,
         records=[{"image": str(path)} for path in paths],
@@ -179,10 +191,12 @@ def photo_mae(data: Path, batches: int) -> Work:
 
 
 WORKS = {
-    "qa-train": lambda data, batches: question_answering(data, batches, training=True),
-    "seq2seq-train": lambda data, batches: translation(data, batches, training=True),
-    "qa-eval": lambda data, batches: question_answering(data, 2 * batches, training=False),
-    "generate": lambda data, batches: translation(data, batches, training=False),
+    "qa-train": partial(question_answering, order="random"),
+    "qa-train-sorted": partial(question_answering, order="sorted"),
+    "seq2seq-train": partial(translation, order="random"),
+    "seq2seq-train-sorted": partial(translation, order="sorted"),
+    "qa-eval": lambda data, batches: question_answering(data, 2 * batches, order="file"),
+    "generate": partial(translation, order="file"),
     "photo-mae": photo_mae,
     "causal-lm": causal_lm,
 }

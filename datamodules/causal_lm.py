@@ -98,6 +98,8 @@ class CausalLMDataModule(BaseDataModule):
             raise RelitError("syntax trees need a fast tokenizer, for its character offsets")
         if origin_of(self._tokenizer) is not None:
             self._vocab_size = len(self._tokenizer)  # The module resizes its network to this.
+        elif self._vocab_size is None and self._tokenizer is not None:
+            self._vocab_size = len(self._tokenizer)
 
     def _agree_on_midi(self) -> None:
         stored = midi_settings(self._tokenizer)

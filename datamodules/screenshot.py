@@ -25,7 +25,7 @@ from relit.datamodules._preparation import Preparation
 from relit.datamodules._screenshot_maker import ScreenshotMaker
 from relit.datamodules._sources import read_records
 from relit.datamodules._stored_images import load_image
-from relit.datamodules._token_windows import TokenDtype, token_ids
+from relit.datamodules._token_windows import TokenDtype, check_ids, token_ids
 from relit.datamodules.base import BaseDataModule
 from relit.models.pixel import PixelMAEConfig
 
@@ -208,10 +208,8 @@ class ScreenshotDataModule(BaseDataModule):
 
     def _check(self, record: dict[str, Any]) -> None:
         maker, tokens, mask = self._maker, record["tokens"], record["patch_mask"]
-        if tokens is not None and max(tokens, default=0) >= (
-            size := len(self._require_tokenizer())
-        ):
-            raise RelitError(f"the token id {max(tokens)} is outside the tokenizer's {size:,}")
+        if tokens is not None:
+            check_ids(np.asarray(tokens), len(self._require_tokenizer()))
         if mask is not None and len(mask) != (patches := maker.config.num_patches):
             raise RelitError(f"patch_mask has {len(mask)} entries, but the image has {patches}")
         if record["font_size"] is not None:

@@ -19,6 +19,7 @@ from relit._screenshots import in_channels_of, on_white_page, renderer_for, stri
 from relit._sheets import sheet
 from relit.lit_modules._losses import Term
 from relit.models import loading
+from relit.models.generation import evaluating
 from relit.models.pixel import ADDED_TOKENS, Loss, PatchBatch, PatchConfig, PixelLMConfig
 from relit.models.pixel.building import use_token_ids
 from relit.models.pixel.pictures import caption, pictures
@@ -120,10 +121,5 @@ def reconstruct(
         patches = patchify(pixels, config.patch_size)
         mask = uniform_mask(len(patches), 0.75 if mask_ratio is None else mask_ratio, rng)
     batch = PatchBatch.collate([patches], [mask]).to(network.device)
-    modes = {module: module.training for module in network.modules()}
-    try:
-        with torch.no_grad():
-            return sheet(pictures(network.eval(), batch, 1, predict=True), caption(config))
-    finally:
-        for module, training in modes.items():
-            module.training = training
+    with torch.no_grad(), evaluating(network):
+        return sheet(pictures(network, batch, 1, predict=True), caption(config))

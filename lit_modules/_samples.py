@@ -13,7 +13,7 @@ from relit import _files
 
 def log_samples(trainer: Trainer, split: str, rows: Sequence[Mapping[str, str]]) -> None:
     """Write `<split>/samples.md`, and send the same table to W&B and TensorBoard."""
-    if not rows or not trainer.is_global_zero or trainer.sanity_checking or trainer.fast_dev_run:
+    if not rows or not trainer.is_global_zero or trainer.sanity_checking or trainer.fast_dev_run:  # type: ignore[attr-defined]
         return
     columns, cells = list(rows[0]), [list(row.values()) for row in rows]
     lines = [columns, ["---"] * len(columns), *([_literal(c) for c in row] for row in cells)]

@@ -15,7 +15,7 @@ from relit.lit_modules._evaluation import Evaluated, EvaluationPass, Summary
 from relit.lit_modules._losses import LossHistory, Term, vector, with_total
 from relit.lit_modules._optimizer import OptimizerFactory, build_optimizer, parameter_groups
 from relit.lit_modules._pretrained import PretrainedModule
-from relit.models import cpu_kernels
+from relit.models import cpu_kernels, cpu_memory
 from relit.models.compiling import compile_layers
 
 
@@ -61,11 +61,14 @@ class BaseModule(PretrainedModule):
             self._history = LossHistory()
         if self.trainer.strategy.root_device.type == "cpu":
             cpu_kernels.install(self.model)
+            cpu_memory.keep_freed()
         if self._compiles and not compile_layers(self.model):
             raise RelitError(f"compile: found no transformer layer in {type(self.model).__name__}")
 
     def teardown(self, stage: str) -> None:
-        cpu_kernels.uninstall(self.model)
+        if self.trainer.strategy.root_device.type == "cpu":
+            cpu_kernels.uninstall(self.model)
+            cpu_memory.release()
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         terms = self._loss_terms(batch)
@@ -93,7 +96,7 @@ class BaseModule(PretrainedModule):
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         trainer = self.trainer
         stepped = (batch_idx + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch
-        interval = trainer.log_every_n_steps
+        interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
         if stepped and interval and (self.global_step % interval == 0 or trainer.should_stop):
             self._record_losses()
 
@@ -174,7 +177,7 @@ class BaseModule(PretrainedModule):
         summary = self._summarize(with_total(means, self._loss_weights), outputs, split)
         metrics = summary.metrics | finished.speed()
         trainer = self.trainer
-        if trainer.is_global_zero and not (trainer.sanity_checking or trainer.fast_dev_run):
+        if trainer.is_global_zero and not (trainer.sanity_checking or trainer.fast_dev_run):  # type: ignore[attr-defined]
             for name, content in summary.files.items():
                 write = _files.write_bytes if isinstance(content, bytes) else _files.write_json
                 write(Path(trainer.default_root_dir, split, name), content)

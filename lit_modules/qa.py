@@ -20,7 +20,7 @@ from relit.lit_modules._losses import Term
 from relit.lit_modules._optimizer import OptimizerFactory
 from relit.lit_modules.base import BaseModule
 from relit.metrics.qa import qa_metric
-from relit.models.generation import _evaluating
+from relit.models.generation import evaluating
 from relit.models.loading import Pretrained, TokenizerSource, build_network, max_positions
 from relit.models.losses import span_loss
 from relit.models.unpadded_encoder import UnpaddedEncoder
@@ -117,7 +117,7 @@ class QAModule(BaseModule):
         (pair,) = tokenised([record], tokenizer)
         cut = list(windows(record, pair, size.max_length, size.overlap, tokenizer.cls_token_id))
         scored: list[Window] = []
-        with torch.no_grad(), _evaluating(self.model):
+        with torch.no_grad(), evaluating(self.model):
             for start in range(0, len(cut), _WINDOWS_AT_ONCE):
                 batch = self._batch_of(cut[start : start + _WINDOWS_AT_ONCE])
                 scored += _with_logits(batch, self(batch))

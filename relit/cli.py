@@ -32,7 +32,7 @@ class _SaveConfig(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Only now has Requeue accepted these settings as the same run's.
-        if trainer.is_global_zero and not trainer.fast_dev_run:
+        if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             _files.write_text(RunDirectory(trainer.default_root_dir).config, self._text)
 
 
@@ -167,7 +167,7 @@ class RelitCLI(LightningCLI):
 
     def _report(self, prefix: str, outputs: list[Any]) -> None:
         results = _workflow.report(self.trainer, prefix, outputs)
-        if self.trainer.is_global_zero and self._run.finished and not self.trainer.fast_dev_run:
+        if self.trainer.is_global_zero and self._run.finished and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
             merged = _files.read_json(self._run.all_results) | results
             _files.write_json(self._run.all_results, merged)
 

@@ -104,7 +104,7 @@ def generate(
         groups[*_new_tokens(model, merged, len(prompt)), apart].append(row)
 
     results = [Generated([], True) for _ in prompts]  # Stays where a prompt leaves no room.
-    with torch.no_grad(), _evaluating(model):
+    with torch.no_grad(), evaluating(model):
         for (least, most, _), rows in groups.items():
             if most < 1:
                 continue
@@ -200,7 +200,7 @@ def _as_list(ids: int | Sequence[int] | None) -> list[int]:
 
 
 @contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
+def evaluating(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:

@@ -63,7 +63,7 @@ def from_vit_mae(name_or_path: str | Path, **settings: Any) -> PixelMAE:
         processor, _ = ImageProcessingMixin.get_image_processor_dict(name_or_path)
     source, report = loaded
     normalizes = processor.get("do_normalize", True)
-    inherited = config_from_vit_mae(source.config).to_diff_dict() | {
+    inherited: dict[str, Any] = config_from_vit_mae(source.config).to_diff_dict() | {
         # 0.5 is what ViT's processor assumes.
         "image_mean": processor.get("image_mean", 0.5) if normalizes else 0.0,
         "image_std": processor.get("image_std", 0.5) if normalizes else 1.0,

@@ -44,6 +44,19 @@ def test_installed_layers_compute_what_the_stock_ones_do(onednn, layer_class, vi
     assert "forward" not in vars(layer)
 
 
+def test_installed_layers_allow_what_the_stock_ones_do(onednn):
+    network, inputs = nn.Sequential(nn.Linear(4, 8), nn.ReLU(inplace=True)), torch.randn(2, 3, 4)
+
+    def results():
+        by_transform = torch.func.grad(lambda x: network(x).sum())(inputs)
+        traced = torch.jit.trace(network, inputs)(inputs)
+        return with_gradients(network(inputs), network[0].weight), by_transform, traced
+
+    expected = results()
+    cpu_kernels.install(network)
+    torch.testing.assert_close(results(), expected)
+
+
 def test_products_are_added_in_float32(onednn):
     left, right = torch.randn(9, 6).T, torch.randn(9, 4)
     for dtype, tolerance in ((torch.float32, 1e-5), (torch.bfloat16, 0.1)):

@@ -41,9 +41,11 @@ def dropout(inputs: Tensor, share: float) -> Tensor:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """On a CPU, outside the compiler, and neither sharded nor quantised."""
+    """On a CPU, outside compiling, tracing and torch.func, and neither sharded nor quantised."""
     return (
         not torch.compiler.is_compiling()
+        and not torch.jit.is_tracing()
+        and not torch._C._are_functorch_transforms_active()
         and tensor.is_cpu
         and type(tensor) in (Tensor, nn.Parameter)
     )
@@ -89,7 +91,8 @@ class _OneDnnLinear(torch.autograd.Function):
         # Other strides would send oneDNN to its unoptimised reference code.
         dense = weight if weight.T.is_contiguous() else weight.contiguous()
         bias = None if bias is None else bias.contiguous()
-        return torch.ops.mkldnn._linear_pointwise(inputs, dense, bias, "none", [], "")
+        output = torch.ops.mkldnn._linear_pointwise(inputs, dense, bias, "none", [], "")
+        return output.detach()  # It may be a view, which autograd would not let change in place.
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

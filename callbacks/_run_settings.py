@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Timer
+from torch.optim import Optimizer
 
 from relit import _stored
 from relit._handshake import FollowsTrainer
@@ -41,12 +42,16 @@ def weight_changes(module: LightningModule, saved: dict[str, Any]) -> list[str]:
 
 def optimizer_settings(trainer: Trainer) -> dict[str, Any]:
     """Read before the saved state is loaded, which would overrule a change without a word."""
-    device_bound = ("fused", "foreach", "capturable")
-    return {
-        str(number): {"class": type(optimizer).__qualname__}
-        | _stored.plain({k: v for k, v in optimizer.defaults.items() if k not in device_bound})
-        for number, optimizer in enumerate(trainer.optimizers)
-    }
+    return {str(number): _options(one) for number, one in enumerate(trainer.optimizers)}
+
+
+def _options(optimizer: Optimizer) -> dict[str, Any]:
+    names = [name for name in optimizer.defaults if name not in ("fused", "foreach", "capturable")]
+    options = {name: optimizer.defaults[name] for name in names}
+    for number, group in enumerate(optimizer.param_groups):
+        built = group | {"lr": group.get("initial_lr", group.get("lr"))}  # Before any schedule.
+        options[f"group {number}"] = {name: built.get(name) for name in names}
+    return {"class": type(optimizer).__qualname__, **_stored.plain(options)}
 
 
 def _accumulation(trainer: Trainer) -> int:

@@ -8,6 +8,8 @@ from relit._errors import RelitError
 
 FORMAT_VERSION = 1
 _FORMAT_KEY = "relit_format"
+# Settings whose keys the user chooses, such as those of a config given as `pretrained`.
+_USERS_MAPPINGS = ("model.", "data.columns", "data.mixture")
 
 
 def stamp(stored: MutableMapping[str, Any]) -> None:
@@ -46,9 +48,12 @@ def has_object(value: Any) -> bool:
 
 
 def differences(before: Any, now: Any, name: str = "") -> list[str]:
-    """One phrase per changed value. A key on one side only, such as a new option, is no change."""
+    """One phrase per changed value. An option that only one side knows of is no change."""
     if not (isinstance(before, Mapping) and isinstance(now, Mapping)):
         return [] if before == now else [f"{name} was {before!r} and is now {now!r}"]
+    if name.startswith(_USERS_MAPPINGS):
+        unset = dict.fromkeys([*before, *now], "unset")
+        before, now = {**unset, **before}, {**unset, **now}
     return [
         phrase
         for key in before

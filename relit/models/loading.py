@@ -1,5 +1,6 @@
 """Networks and tokenizers from a hub name, a folder, a config or a checkpoint's blueprint."""
 
+import copy
 import json
 import logging
 import tempfile
@@ -70,7 +71,8 @@ def resolve(pretrained: Pretrained) -> str | PretrainedConfig | nn.Module:
         with explained("config of type", pretrained["model_type"]):
             return AutoConfig.for_model(**pretrained)
     assert not isinstance(pretrained, Path)
-    return pretrained
+    # A run writes to its config, and the caller's must still describe the same run afterwards.
+    return copy.deepcopy(pretrained) if isinstance(pretrained, PretrainedConfig) else pretrained
 
 
 def config_from_json(text: str) -> PretrainedConfig:

@@ -278,6 +278,7 @@ class BaseDataModule(LightningDataModule):
         if split == "train" and "val" in self._prepared:
             # Best scores and early stopping carry over, so they must stay comparable.
             loader._identity = prepared.identity | {"val": self._prepared["val"].identity}
+        loader._for_training = split == "train"  # A callback may read the others at any moment.
         loader._follow(self.trainer)
         return loader
 

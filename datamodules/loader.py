@@ -96,6 +96,7 @@ class ResumableLoader:
         self._identity: dict[str, Any] = {}
         self._fixed_order: np.ndarray | None = None
         self._trainer: Trainer | None = None
+        self._for_training = True
 
     def __len__(self) -> int:
         return self._layout().batch_count(len(self._batcher))
@@ -106,7 +107,7 @@ class ResumableLoader:
         epoch = self.sampler.epoch if self.shuffle else 0
         start, stop, accumulate = 0, len(self), 1
         trainer = self._trainer
-        if trainer is not None and trainer.training:
+        if self._for_training and trainer is not None and trainer.training:
             epoch, start = trainer.current_epoch, trainer.fit_loop.batch_idx + 1
             stop = int(min(stop, trainer.num_training_batches))
             accumulate = trainer.accumulate_grad_batches

@@ -70,11 +70,9 @@ class EvaluationPass:
     def speed(self) -> dict[str, float]:
         """Call it after `gather` and the post-processing, which count too."""
         runtime = time.perf_counter() - self._start
-        return {
-            "runtime": runtime,
-            "samples_per_second": self._examples / runtime,
-            "steps_per_second": self._batches / runtime,
-        }
+        # A foreign loader's batches may not say how many examples they hold.
+        samples = {"samples_per_second": self._examples / runtime} if self._examples else {}
+        return {"runtime": runtime, **samples, "steps_per_second": self._batches / runtime}
 
 
 def scores(metrics: Mapping[str, Metric], *arguments: Any) -> dict[str, float]:

@@ -56,7 +56,8 @@ class LossHistory:
         self._open_step = batch if self._open_step is None else self._open_step + batch
 
     def close_step(self) -> None:
-        assert self._open_step is not None
+        if self._open_step is None:  # A subclass has a `training_step` of its own.
+            return
         step, self._open_step = _ranks.summed(self._open_step), None
         self._last_step = step
         self._unlogged = step if self._unlogged is None else self._unlogged.to(step.device) + step

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -17,6 +18,7 @@ from relit.lit_modules._optimizer import OptimizerFactory, build_optimizer, para
 from relit.lit_modules._pretrained import PretrainedModule
 from relit.models import cpu_kernels, cpu_memory
 from relit.models.compiling import compile_layers
+from relit.models.unpadded import Unpadded
 
 
 class BaseModule(PretrainedModule):
@@ -36,6 +38,12 @@ class BaseModule(PretrainedModule):
         self._step_counts: Tensor | None = None
         self._last_lr = lr
         self._pass = EvaluationPass()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # Otherwise a network that the user wraps or replaces would be saved, but never run.
+        if name == "model" and isinstance(unpadded := vars(self).get("_unpadded"), Unpadded):
+            vars(self)["_unpadded"] = unpadded.for_model(value)
 
     # What a task defines.
 
@@ -62,6 +70,9 @@ class BaseModule(PretrainedModule):
         if self.trainer.strategy.root_device.type == "cpu":
             cpu_kernels.install(self.model)
             cpu_memory.keep_freed()
+            callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+            if not any(isinstance(callback, _AfterException) for callback in callbacks):
+                callbacks.append(_AfterException())
         if self._compiles and not compile_layers(self.model):
             raise RelitError(f"compile: found no transformer layer in {type(self.model).__name__}")
 
@@ -182,3 +193,13 @@ class BaseModule(PretrainedModule):
                 write = _files.write_bytes if isinstance(content, bytes) else _files.write_json
                 write(Path(trainer.default_root_dir, split, name), content)
         return {f"{split}_{name}": value for name, value in metrics.items()}
+
+
+class _AfterException(Callback):
+    """An error or Ctrl-C skips a module's `teardown`, and Lightning tells only callbacks."""
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        if isinstance(pl_module, BaseModule):
+            BaseModule.teardown(pl_module, "")

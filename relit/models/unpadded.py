@@ -1,20 +1,19 @@
 """What the unpadded encoder and decoders share: choosing how to batch, and batching so."""
 
+import copy
 import inspect
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
+from relit._log import log
 from relit.models.attention import PackedMask
 from relit.models.packing import Rows, group_by_length
 from relit.models.packing_mode import CannotPack
 from relit.models.packing_probe import Mismatch, check_batching, check_long_row, probing
-
-logger = logging.getLogger("relit")
 
 Strategy = Literal["packed", "sorted", "equal"]
 _MAX_PADDING = {"sorted": 0.1, "equal": 0.0}
@@ -33,6 +32,12 @@ class Unpadded(ABC):
         self.model = model
         self.packing = packing
         self.strategy: Strategy | None = None
+
+    def for_model(self, model: nn.Module) -> Self:
+        """The same for another network, about which nothing is known yet."""
+        other = copy.copy(self)
+        other.model, other.strategy = model, None
+        return other
 
     @abstractmethod
     def _forward_packed(self, sides: Sequence[Rows]) -> tuple[Tensor, ...]:
@@ -85,7 +90,7 @@ class Unpadded(ABC):
         try:
             check_batching(self.model, like, padded, alone=padded)
         except Exception as error:
-            logger.warning(
+            log.warning(
                 "%s cannot run padded (%s), so only examples of equal length run together. "
                 "Results are right, but slower.",
                 name,
@@ -93,7 +98,7 @@ class Unpadded(ABC):
             )
             return "equal"
         if why_not_packed:
-            logger.warning(
+            log.warning(
                 "%s cannot run packed (%s), so it runs in sub-batches sorted by length. "
                 "Results are right, but slower.",
                 name,

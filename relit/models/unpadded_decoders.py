@@ -19,11 +19,12 @@ import torch
 from torch import Tensor, nn
 
 from relit import RelitError
+from relit._log import log
 from relit.models.packing import Rows, to_device
 from relit.models.packing_mode import packed_inputs, packing_mode
 from relit.models.packing_probe import probe_rows
 from relit.models.token_losses import ScoredTokens
-from relit.models.unpadded import Strategy, Unpadded, describe_failure, logger, named_output
+from relit.models.unpadded import Strategy, Unpadded, describe_failure, named_output
 from relit.models.vocabulary_head import VocabularyHead
 
 
@@ -59,13 +60,14 @@ class _UnpaddedLanguageModel(Unpadded):
         return outputs if self.head is None else (self.head(outputs[0]),)
 
     def _choose_strategy(self, like: Sequence[Rows]) -> Strategy:
+        self.head = None
         example = [side.select([0]) for side in probe_rows(self.model, like)]
         head = VocabularyHead(self.model)
         try:
             head.check(lambda: named_output(self._call_padded(example), "logits"))
             self.head = head
         except Exception as error:
-            logger.warning(
+            log.warning(
                 "%s cannot run apart from its output layer (%s), so a batch's logits are held "
                 "whole. Results are right, but take more memory.",
                 type(self.model).__name__,

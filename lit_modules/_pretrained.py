@@ -90,6 +90,12 @@ class PretrainedModule(LightningModule):
             # Saved before use: calls leave their settings behind in a tokenizer's files.
             self.tokenizer, self._tokenizer_files = tokenizer, loading.tokenizer_files(tokenizer)
 
+    def _use_saved_tokenizer(self, checkpoint: dict[str, Any]) -> None:
+        """For a module that did not meet the data, which may have brought the tokenizer."""
+        files = checkpoint["relit_blueprint"]["tokenizer"]
+        if files and files != self._tokenizer_files:
+            self.tokenizer, self._tokenizer_files = loading.read_tokenizer(files), files
+
     def _offer(self) -> ModelOffer:
         vocab_size = getattr(getattr(self.model, "config", None), "vocab_size", None)
         return ModelOffer(self.tokenizer, vocab_size, loading.max_positions(self.model))

@@ -69,7 +69,8 @@ def fit(
         trainer.fit(model, datamodule=datamodule, ckpt_path=ckpt_path)
         if trainer.is_global_zero:
             run.all_results.unlink(missing_ok=True)
-        if load_best:
+        # Spawned ranks hand back their weights, but not what the data decided about the model.
+        if load_best or requeue._resumption is None:
             _load_final_weights(run, model, load_best)
         results = _training_results(trainer, model, run)
         if trainer.is_global_zero:
@@ -136,13 +137,24 @@ def best_checkpoint(run: RunDirectory) -> Path:
     raise RelitError(f"{run.root} has no best checkpoint; no monitored validation has run")
 
 
+def exported_checkpoint(run: RunDirectory) -> Path | None:
+    """The checkpoint whose weights a finished run exported, if it is still there."""
+    saved = _checkpoint_files.resume_checkpoints(run.checkpoints)
+    if not (saved and run.finished_with.exists()):
+        return None
+    path = best_checkpoint(run) if _files.read_json(run.finished_with)["load_best"] else saved[0]
+    return path if path.exists() else None
+
+
 def _load_final_weights(run: RunDirectory, model: LightningModule, best: bool) -> None:
     if newest := _checkpoint_files.resume_checkpoints(run.checkpoints):
         path = best_checkpoint(run) if best else newest[0]
         log.info(f"using the weights of {path}")
         checkpoint = _checkpoint_files.read(path)
         model.on_load_checkpoint(checkpoint)
-        model.load_state_dict(checkpoint["state_dict"])
+        model.load_state_dict(checkpoint["state_dict"], strict=model.strict_loading)
+        if isinstance(model, BaseModule):
+            model._use_saved_tokenizer(checkpoint)
 
 
 def _describe(

@@ -147,7 +147,10 @@ class RelitCLI(LightningCLI):
         if given == "best":
             return _workflow.best_checkpoint(self._run)
         if given is None and self._run.finished and self._run.model.is_dir():
-            return self._run.model
+            if self.config[self.subcommand].model.class_path.startswith("relit."):
+                return self._run.model
+            # A subclass may have adapters or weights beside `.model`, which no export rebuilds.
+            return _workflow.exported_checkpoint(self._run) or self._run.model
         return newest if given is None or (given == "last" and newest) else Path(given)
 
     def _load_weights(self, model: LightningModule) -> None:

@@ -1,6 +1,5 @@
 """What the freeze callbacks share: when to freeze, and whose flags to put back."""
 
-import logging
 import math
 from abc import ABC, abstractmethod
 from typing import Any
@@ -11,9 +10,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from relit._errors import RelitError
+from relit._log import log
 from relit.callbacks._sharding import refuse_sharding
-
-log = logging.getLogger("relit")
 
 
 class Freeze(Callback, ABC):
@@ -87,10 +85,10 @@ class Freeze(Callback, ABC):
             frozen = trainer.global_step < self._thaw_step
         if frozen and not self._held:
             self._hold(trainer)
-            self._report(trainer, self._describe(pl_module))
+            log.info(f"{type(self).__name__}: {self._describe(pl_module)}")
         elif self._held and not frozen:
             self._release(trainer)
-            self._report(trainer, f"thawed after step {trainer.global_step}")
+            log.info(f"{type(self).__name__}: thawed after step {trainer.global_step}")
 
     def _hold(self, trainer: Trainer) -> None:
         # A weight that is off, and that no freeze callback holds, was fixed by the user for good.
@@ -134,10 +132,6 @@ class Freeze(Callback, ABC):
         until = f"step {self._thaw_step}" if self._thaw_step else f"epoch {self.freeze_epochs:g}"
         summary = f"froze {count:,} weights until {until}: {', '.join(names)}"
         return f"{summary}; tied to them: {', '.join(tied)}" if tied else summary
-
-    def _report(self, trainer: Trainer, message: str) -> None:
-        if trainer.is_global_zero:
-            log.info(f"{type(self).__name__}: {message}")
 
     def _error(self, problem: str) -> RelitError:
         return RelitError(f"{type(self).__name__}: {problem}")

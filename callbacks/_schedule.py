@@ -1,6 +1,5 @@
 """What every learning-rate schedule shares: its length, its checks and setting the rate."""
 
-import logging
 import math
 from abc import ABC, abstractmethod
 from typing import Any
@@ -9,8 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from relit._errors import RelitError
-
-log = logging.getLogger("relit")
+from relit._log import log
 
 
 class Schedule(Callback, ABC):
@@ -72,7 +70,7 @@ class Schedule(Callback, ABC):
         if by_ratio:
             # Rounded first, because 0.07 * 100 is a little over 7.
             self._warmup = math.ceil(round(self.warmup_ratio * total, 6))
-        if self._warmup >= total and trainer.is_global_zero:
+        if self._warmup >= total:
             log.warning(
                 f"{type(self).__name__}: the warm-up of {self._warmup} steps fills all {total} "
                 "steps, so the rate never reaches its peak"

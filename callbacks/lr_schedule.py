@@ -1,6 +1,5 @@
 """The named learning-rate schedules of transformers."""
 
-import logging
 import math
 from collections.abc import Callable
 from typing import Any, Literal
@@ -10,9 +9,8 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from relit._log import log
 from relit.callbacks._schedule import Schedule
-
-log = logging.getLogger("relit")
 
 _PLATEAU = "reduce_lr_on_plateau"
 _PLATEAU_OPTIONS = ("mode", "factor", "patience", "threshold", "threshold_mode", "cooldown")
@@ -156,7 +154,7 @@ class LRSchedule(Schedule):
         self._plateau.step(trainer.strategy.broadcast(float(metrics[self.monitor])))
         self._judged_step = trainer.global_step
         self._set_rates(trainer)
-        if self._scale["lr"] < before and trainer.is_global_zero:
+        if self._scale["lr"] < before:
             rate = float(trainer.optimizers[0].param_groups[0]["lr"])
             log.info(f"LRSchedule: {self.monitor} has stopped improving; the rate is now {rate:g}")
 

@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
-from relit._errors import RelitError
 from relit._log import log
 from relit._midi import MidiCodec, midi_settings
 from relit._seeds import derive
-from relit.models.generation import generate
+from relit.models.generation import generate, new_token_settings
 from relit.models.loading import max_positions
 
 
@@ -31,9 +30,8 @@ def write(
     model: Any, continuations: list[Continuation], settings: Mapping[str, Any], tokenizer: Any
 ) -> None:
     """Fill in one batch. A sequence that fills the model's positions goes on from its last half."""
-    if not hasattr(model, "generate"):
-        raise RelitError(f"{type(model).__name__} has no `generate` to continue prompts with")
-    positions, wanted = max_positions(model), settings.get("max_new_tokens") or 0
+    lengths = new_token_settings(model, settings)
+    positions, wanted = max_positions(model), lengths.get("max_new_tokens", 0)
     start_token = getattr(tokenizer, "bos_token_id", None)
 
     def context(one: Continuation) -> list[int]:
@@ -50,8 +48,7 @@ def write(
             by_progress[len(one.ids)].append(one)
         unfinished = []
         for done, group in by_progress.items():
-            lengths = ("min_new_tokens", "max_new_tokens")
-            left = {name: max(0, settings[name] - done) for name in lengths if settings.get(name)}
+            left = {name: max(0, length - done) for name, length in lengths.items()}
             results = generate(
                 model,
                 [context(one) for one in group],

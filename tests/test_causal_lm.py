@@ -277,6 +277,15 @@ def test_a_continuation_goes_past_the_last_position_from_the_latest_half(caplog)
     assert whole == first + second
 
 
+def test_the_models_own_length_and_the_default_also_go_past_the_last_position():
+    module = tiny.module(generation={"suppress_tokens": [tiny.EOS, tiny.UNKNOWN]})
+    nearly_full = [" ".join(tiny.WORDS)]
+    assert len(module.generate(nearly_full)[0].split()) == 256
+    module.model.generation_config.max_new_tokens = 5
+    assert len(module.generate(nearly_full)[0].split()) == 5
+    assert len(module.generate(nearly_full, max_length=16)[0].split()) == 1
+
+
 def test_metrics_get_the_continuation_only_and_cut_outputs_are_reported(tmp_path):
     generation = {"max_new_tokens": 3, "suppress_tokens": [tiny.EOS, tiny.UNKNOWN]}
     module = tiny.module(generation=generation, continuation_metrics={"n": CharacterCount()})

@@ -102,3 +102,15 @@ def test_bad_settings_are_refused_before_any_model_runs(settings, message):
 def test_a_bad_value_gives_one_line():
     with pytest.raises(RelitError, match=r"check its settings: .*temperature"):
         generate(network("gpt2"), [[4]], {"do_sample": True, "temperature": -1.0})
+
+
+def test_padding_with_the_end_token_does_not_count_as_repeating_it():
+    model = network("gpt2")
+    settings = {"pad_token_id": END, "repetition_penalty": 1e3, "max_new_tokens": 2}
+    settings |= {"sequence_bias": [[[END], 100.0]]}
+    assert [ids for ids, _ in generate(model, [[4], [5, 6, 7]], settings)] == [[], []]
+
+
+def test_a_network_that_cannot_generate_is_named():
+    with pytest.raises(RelitError, match="Linear has no `generate`"):
+        generate(torch.nn.Linear(1, 1), [[4]])

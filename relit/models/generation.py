@@ -118,9 +118,19 @@ def generate(
     return results
 
 
+def new_token_settings(model: Any, settings: Mapping[str, Any]) -> dict[str, int]:
+    """The `min_new_tokens` and `max_new_tokens` in force, if any, wherever they come from."""
+    merged = _merged(model, settings, {}, None)
+    if merged.get("max_new_tokens") is None and merged.get("max_length") is None:
+        merged["max_new_tokens"] = DEFAULT_MAX_NEW_TOKENS
+    return {name: merged[name] for _, name in _LENGTHS if merged.get(name)}
+
+
 def _merged(
-    model: Any, settings: dict[str, Any], defaults: Mapping[str, Any], tokenizer: Any
+    model: Any, settings: Mapping[str, Any], defaults: Mapping[str, Any], tokenizer: Any
 ) -> dict[str, Any]:
+    if not hasattr(model, "generate"):
+        raise RelitError(f"{type(model).__name__} has no `generate` to write text with")
     known = vars(GenerationConfig())
     own = {
         name: value

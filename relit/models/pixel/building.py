@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
-from transformers import AutoConfig, PreTrainedConfig, ViTMAEConfig
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, ViTMAEConfig
 
 from relit import RelitError
-from relit.models.loading import explained
+from relit.models.loading import build_network, explained
 from relit.models.pixel.config import ADDED_TOKENS, PatchConfig, PixelLMConfig, PixelMAEConfig
 from relit.models.pixel.lm import PixelLM
 from relit.models.pixel.mae import PixelClassifier, PixelMAE
@@ -63,6 +63,11 @@ def build_lm(source: Any, settings: Mapping[str, Any], tokenizer: Any) -> PixelL
         return _load(PixelLM, source, stored, _changed(stored, settings))
     _changed(PixelLMConfig(), settings)
     ids = {} if tokenizer is None else token_ids(PixelLMConfig(), tokenizer)
+    if isinstance(source, str):
+        source = build_network(AutoModelForCausalLM, source)
+    # OLMo 2 names no start token.
+    if getattr(source.config, "bos_token_id", None) is None and tokenizer is not None:
+        source.config.bos_token_id = _first(tokenizer.bos_token_id, tokenizer.eos_token_id)
     return PixelLM.from_language_model(source, **{**ids, **settings})
 
 

@@ -23,7 +23,7 @@ def check_patches(config: PatchConfig, batch: PatchBatch) -> None:
 
 def to_inputs(config: PatchConfig, patches: Tensor) -> Tensor:
     mean, std = _normalization(config, patches)
-    return (patches / 255).sub_(mean).div_(std)
+    return _in_unit_range(patches).sub_(mean).div_(std)
 
 
 def squared_error(config: PatchConfig, predictions: Tensor, patches: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ def dice(config: PatchConfig, predictions: Tensor, patches: Tensor, lengths: np.
     """
     predicted, true = (
         1 - pixels.unflatten(-1, (-1, config.num_channels)).mean(dim=-1)
-        for pixels in (to_pixels(config, predictions, patches), patches / 255)
+        for pixels in (to_pixels(config, predictions, patches), _in_unit_range(patches))
     )
     terms = torch.stack([2 * predicted * true, predicted.square() + true.square()], dim=1).sum(-1)
     owners = upload(np.repeat(np.arange(len(lengths)), lengths), terms)
@@ -60,8 +60,13 @@ def dice(config: PatchConfig, predictions: Tensor, patches: Tensor, lengths: np.
     return (1 - overlap / total).sum()
 
 
+def _in_unit_range(patches: Tensor) -> Tensor:
+    # Dividing uint8 gives the default dtype, which Lightning's bf16-true makes too coarse.
+    return patches.float() / 255
+
+
 def _unstandardized_targets(config: PatchConfig, patches: Tensor) -> Tensor:
-    return to_inputs(config, patches) if config.normalize_targets else patches / 255
+    return to_inputs(config, patches) if config.normalize_targets else _in_unit_range(patches)
 
 
 def _normalization(config: PatchConfig, like: Tensor) -> tuple[Tensor, Tensor]:

@@ -15,7 +15,6 @@ from relit._batches import PixelBatch
 from relit._errors import RelitError
 from relit._handshake import DataOffer, PixelAnswer, PixelOffer
 from relit._labels import LabelSet, as_label
-from relit._log import log
 from relit._masking import SPAN_WEIGHTS, masked_count, span_mask
 from relit._screenshots import in_channels_of, on_white_page, portable, renderer_for
 from relit.datamodules import _pydoc, _screenshot_records, _shortfalls, _showing
@@ -259,9 +258,5 @@ class ScreenshotDataModule(BaseDataModule):
 
     def _answer(self) -> DataOffer:
         maker, rendering = self._maker, self._maker.renderer.settings()
-        if maker.config.rendering is not None:
-            changes = _stored.differences(portable(maker.config.rendering), portable(rendering))
-            if changes:
-                log.warning(f"the model learnt from other pixels: {'; '.join(changes)}")
         labels = maker.labels.stored() if maker.labels else None
         return DataOffer(self._tokenizer, pixels=PixelAnswer(rendering, labels))

@@ -15,7 +15,13 @@ from relit._handshake import DataOffer, ModelOffer, PixelAnswer, PixelOffer
 from relit._labels import LabelSet
 from relit._masking import span_mask, uniform_mask
 from relit._photos import ImageSource, centre_crop, open_image
-from relit._screenshots import in_channels_of, on_white_page, renderer_for, strip_patches
+from relit._screenshots import (
+    in_channels_of,
+    on_white_page,
+    renderer_for,
+    strip_patches,
+    warn_of_other_pixels,
+)
 from relit._sheets import sheet
 from relit.lit_modules._losses import Term
 from relit.models import loading
@@ -79,12 +85,21 @@ def accept(module: Any, answer: DataOffer) -> PixelAnswer:
     if writes_text and answer.tokenizer is not None and module.tokenizer is None:
         use_token_ids(config, answer.tokenizer)
     module._use_tokenizer(answer.tokenizer)
+    warn_of_other_pixels(config.rendering, pixels.rendering)
     config.rendering = pixels.rendering
+    module._met_data = True
     return pixels
 
 
-def saved_config(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    return json.loads(checkpoint.get("relit_blueprint", {}).get("config") or "{}")
+def restore(module: Any, checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Take a checkpoint's rendering, unless data has given one. Returns its label set."""
+    config = module.model.config
+    saved = json.loads(checkpoint.get("relit_blueprint", {}).get("config") or "{}")
+    if module._met_data:
+        warn_of_other_pixels(saved.get("rendering"), config.rendering)
+    else:
+        config.rendering = saved.get("rendering") or config.rendering
+    return saved.get("label_set")
 
 
 def label_set(config: PatchConfig) -> LabelSet | None:
@@ -106,9 +121,8 @@ def reconstruct(
     causal = isinstance(config, PixelLMConfig)
     if not (causal or config.image_decoder):
         raise RelitError("this model has no image decoder, so it cannot draw patches")
-    # An untrained model has no renderer yet, but only photos are square.
-    reads_text = causal or config.rendering is not None or config.grid[0] != config.grid[1]
-    if reads_text:
+    # An untrained model has no renderer yet, but photos have no text decoder and are no strips.
+    if causal or config.rendering is not None or config.text_decoder or config.grid[0] == 1:
         if isinstance(source, str):
             image = renderer_for(config, {}, prefix=not causal).render(source).image
         else:

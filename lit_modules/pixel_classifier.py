@@ -11,6 +11,7 @@ from relit._batches import PixelBatch
 from relit._errors import RelitError
 from relit._handshake import DataOffer, ModelOffer
 from relit._labels import LabelSet
+from relit._log import log
 from relit.lit_modules import _pixel
 from relit.lit_modules._evaluation import Evaluated, Summary, scores
 from relit.lit_modules._losses import Term
@@ -42,6 +43,7 @@ class PixelClassifierModule(BaseModule):
     """
 
     picture_caption = ""
+    _met_data = False
 
     def __init__(
         self,
@@ -82,15 +84,24 @@ class PixelClassifierModule(BaseModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        config, saved = self.model.config, _pixel.saved_config(checkpoint)
-        config.rendering = config.rendering or saved.get("rendering")
-        self._use_labels(config.label_set or saved.get("label_set"))
+        own, saved = self.model.config.label_set, _pixel.restore(self, checkpoint)
+        if not (self._met_data and own):
+            self._use_labels(saved)
+        elif change := _class_change(saved, own):
+            raise RelitError(
+                f"{change}; list its own in `classes`, or make the module with load_from_checkpoint"
+            )
 
     def _offer(self) -> ModelOffer:
         return _pixel.offer(self, "classify")
 
     def _accept(self, offer: DataOffer) -> None:
-        self._use_labels(_pixel.accept(self, offer).label_set)
+        labels = _pixel.accept(self, offer).label_set
+        if change := _class_change(self.model.config.label_set, labels):
+            if self._trainer is not None and self._trainer.state.fn not in ("fit", None):
+                raise RelitError(f"{change}; leave out `classes` and `regression`, or fit it first")
+            log.warning(f"{change}, so its output layer starts anew")
+        self._use_labels(labels)
 
     def _use_labels(self, labels: dict[str, Any] | None) -> None:
         if labels is None:
@@ -136,3 +147,13 @@ class PixelClassifierModule(BaseModule):
         else:
             found = class_scores(said, [names[index] for index in targets], names)
         return Summary(means | found | scores(self._metrics, logits, torch.tensor(targets)), files)
+
+
+def _class_change(trained: dict[str, Any] | None, now: dict[str, Any] | None) -> str | None:
+    if trained is None or now is None or trained["classes"] == now["classes"]:
+        return None
+    before, after = (
+        "scores" if labels["classes"] is None else f"the classes {labels['classes']!r:.200}"
+        for labels in (trained, now)
+    )
+    return f"the model was trained on {before}, but the data has {after}"

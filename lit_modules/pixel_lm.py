@@ -41,6 +41,8 @@ class PixelLMModule(BaseModule):
         compile: Compile the network's layers with torch.compile.
     """
 
+    _met_data = False
+
     def __init__(
         self,
         pretrained: Pretrained,
@@ -88,8 +90,7 @@ class PixelLMModule(BaseModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        config = self.model.config
-        config.rendering = config.rendering or _pixel.saved_config(checkpoint).get("rendering")
+        _pixel.restore(self, checkpoint)
 
     def _offer(self) -> ModelOffer:
         return _pixel.offer(self, "continue")

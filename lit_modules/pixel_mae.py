@@ -48,6 +48,8 @@ class PixelMAEModule(BaseModule):
         compile: Compile the network's layers with torch.compile.
     """
 
+    _met_data = False
+
     def __init__(
         self,
         pretrained: Pretrained,
@@ -123,9 +125,9 @@ class PixelMAEModule(BaseModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        config, saved = self.model.config, _pixel.saved_config(checkpoint)
-        config.rendering = config.rendering or saved.get("rendering")
-        config.label_set = config.label_set or saved.get("label_set")
+        config, saved = self.model.config, _pixel.restore(self, checkpoint)
+        if saved is not None and not (self._met_data and config.label_set):
+            config.label_set = saved
 
     def _offer(self) -> ModelOffer:
         return _pixel.offer(self, self.task)

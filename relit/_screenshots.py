@@ -8,6 +8,8 @@ from PIL import Image
 from torch import Tensor
 
 from relit._errors import RelitError
+from relit._log import log
+from relit._stored import differences
 from relit.patches import patchify, trim_white_tail
 from relit.rendering import TextRenderer
 
@@ -43,6 +45,11 @@ def renderer_for(config: "PatchConfig", changes: Mapping[str, Any], prefix: bool
 def portable(rendering: Mapping[str, Any]) -> dict[str, Any]:
     """A renderer's settings without the places of its font files, which do not affect pixels."""
     return {**rendering, "fonts": [font["sha256"][:16] for font in rendering["fonts"]]}
+
+
+def warn_of_other_pixels(learnt: Mapping[str, Any] | None, now: Mapping[str, Any] | None) -> None:
+    if learnt and now and (changes := differences(portable(learnt), portable(now))):
+        log.warning(f"the model learnt from other pixels: {'; '.join(changes)}")
 
 
 def strip_patches(config: "PatchConfig", pixels: np.ndarray, black_patch: bool) -> Tensor:

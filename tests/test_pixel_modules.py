@@ -4,8 +4,11 @@ import json
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
+from lightning.pytorch.plugins import HalfPrecision
+from PIL import Image
 from torchmetrics.classification import MulticlassAccuracy
 from torchmetrics.functional import classification
 from transformers import (
@@ -22,12 +25,14 @@ from relit.datamodules import ScreenshotDataModule
 from relit.lit_modules import PixelClassifierModule, PixelLMModule, PixelMAEModule
 from relit.metrics._labels import class_scores, score_correlation
 from relit.models.loading import load_tokenizer
-from relit.patches import to_flattened_patches
+from relit.models.pixel.pixels import squared_error
+from relit.patches import standardize, to_flattened_patches
 from relit.rendering import TextRenderer
 from tests.tiny_pixels import (
     LM,
     MAE,
     NO_DROPOUT,
+    PHOTO,
     SIZES,
     examples,
     labelled,
@@ -151,6 +156,46 @@ def test_a_classifier_learns_exports_and_predicts_in_order(export, tmp_path):
         trainer(tmp_path).predict(trained, unlabelled)
         first, second, _, last = predictions(tmp_path, "predict")
         assert (first, second, last) == (10, 9, 8)
+
+
+def test_trained_weights_are_never_scored_under_other_classes(tmp_path, caplog):
+    records, checkpoint = labelled(2, ("a", "b")), tmp_path / "trained.ckpt"
+    module, fitted = PixelClassifierModule(MAE), trainer(tmp_path, max_steps=1)
+    fitted.fit(module, ScreenshotDataModule(records))
+    fitted.save_checkpoint(checkpoint)
+    swapped = ScreenshotDataModule(records, test=records, classes=["b", "a"])
+    for tested, path in ((module, None), (PixelClassifierModule(MAE), checkpoint)):
+        with pytest.raises(RelitError, match=r"trained on the classes \['a', 'b'\]"):
+            trainer(tmp_path).test(tested, swapped, ckpt_path=path)
+    trainer(tmp_path, max_steps=1).fit(module, swapped)
+    assert "its output layer starts anew" in caplog.text
+
+
+def test_a_checkpoint_that_learnt_from_other_pixels_is_reported(export, tmp_path, caplog):
+    checkpoint = max((export.parent / "checkpoints").iterdir())
+    data = ScreenshotDataModule(val=texts(1), rendering={"prefix": "", "font_size": 8})
+    trainer(tmp_path).validate(mae(), data, ckpt_path=checkpoint, verbose=False)
+    assert "other pixels: font_size was 10 and is now 8" in caplog.text
+
+
+def test_a_language_model_with_no_start_token_takes_the_tokenizers():
+    network = LlamaForCausalLM(LlamaConfig(vocab_size=260, bos_token_id=None, **SIZES))
+    module = PixelLMModule(network, tokenizer="bytes")
+    assert module.model.config.text_config.bos_token_id == 256
+
+
+def test_an_oblong_photo_model_crops_what_it_reconstructs():
+    module = PixelMAEModule(PHOTO | {"image_width": 48})
+    picture = module.reconstruct(Image.new("RGB", (200, 100), (0, 0, 255)))
+    assert (np.array(picture) == (0, 0, 255)).all(axis=-1).sum() >= 32 * 48
+
+
+def test_targets_keep_their_precision_when_the_default_dtype_is_half():
+    module = mae()
+    patches = examples(module, texts(2))["inputs"].patches
+    exact = standardize(patches / 255)
+    with HalfPrecision("bf16-true").forward_context():
+        assert squared_error(module.model.config, exact, patches) == 0
 
 
 def test_a_classifier_learns_scores(export, tmp_path):

@@ -131,7 +131,7 @@ def test_a_table_gives_what_json_gives(tmp_path):
     ("record", "message"),
     [
         ({"words": "a"}, "'text' is missing"),
-        ({"tokens": [1, 260]}, "id 260 is outside"),
+        ({"tokens": [1, 260]}, "token 1 has the id 260, outside"),
         ({"tokens": [1.5]}, "whole numbers"),
         ({"text": "a", "patch_mask": [0, 1]}, "2 entries, but the image has 64"),
         ({"text": "a", "font_size": "big"}, "positive number"),

@@ -183,7 +183,7 @@ class PixelMAEModule(BaseModule):
             found = class_scores(said, references, labels.classes)
         cut = sum(answer[-1] != self.model.config.eos_token_id for answer in answers)
         found["unrecognised"] = 100 * said.count(None) / len(said)
-        found["hit_limit"] = 100 * cut / len(said)
+        found["hit_limit_percent"] = 100 * cut / len(said)
         targets = [labels.word(label) for label in references]
         return Summary(means | found | scores(self._metrics, texts, targets), files)
 

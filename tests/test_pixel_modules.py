@@ -216,9 +216,9 @@ def test_generated_answers_are_scored_against_the_true_labels(export, tmp_path):
     data = ScreenshotDataModule(labelled(8, (0, 1)), test=test, label_words={0: "n", 1: "y"})
     (before,) = trainer(tmp_path).test(module, data, verbose=False)
     assert (before["test_accuracy"], before["test_unrecognised"]) == (0, 100)
-    assert before["test_hit_limit"] == 100 and module.model.image_decoder is None
+    assert before["test_hit_limit_percent"] == 100 and module.model.image_decoder is None
     results = relit.fit(trainer(tmp_path, max_epochs=30), module, data)
-    assert (results["test_accuracy"], results["test_hit_limit"]) == (100, 0)
+    assert (results["test_accuracy"], results["test_hit_limit_percent"]) == (100, 0)
     exported = PixelMAEModule(tmp_path / "model", task="generate")
     trainer(tmp_path).predict(exported, ScreenshotDataModule(predict=test))
     assert predictions(tmp_path, "predict") == [0, 1, 0, 1]

@@ -152,7 +152,7 @@ def test_the_generating_recipe_learns_to_stop(tmp_path):
     data = {"train": write_records(tmp_path / "train.jsonl", labelled(40, "ab"))}
     model = {"pretrained": str(tmp_path), "lr": 3e-2}
     results = results_of("pixel-generate", tmp_path / "run", model, data)
-    assert results["eval_unrecognised"] == results["eval_hit_limit"] == 0
+    assert results["eval_unrecognised"] == results["eval_hit_limit_percent"] == 0
 
 
 @pytest.mark.parametrize("recipe", ["pixel-lm", "pixel-lm-continued"])

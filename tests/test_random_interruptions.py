@@ -19,7 +19,7 @@ SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGKILL)
 class Heartbeat(Callback):
     """Grows a file as the run goes on, so that signals fall inside it on a machine of any speed."""
 
-    def beat(self, trainer, *arguments):
+    def beat(self, trainer, *arguments, **options):
         if trainer.is_global_zero:
             with open("heartbeat", "a") as file:  # noqa: PTH123
                 file.write(".")

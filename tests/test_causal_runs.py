@@ -191,7 +191,9 @@ def test_the_music_recipe_writes_midi_files_that_open_again(tmp_path, shared_dat
     for path in (shared_data / "midi").iterdir():
         score = Score(path)
         score.clip(0, 24 * score.ticks_per_quarter).dump_midi(pieces / path.name)
-    options = [f"--model.pretrained={json.dumps(SMALL)}", "--model.lr=2e-2", "--data.batch_size=8"]
+    # Wide enough to learn that a note is a pitch, a velocity and a duration, in that order.
+    model = json.dumps(SMALL | {"n_embd": 64})
+    options = [f"--model.pretrained={model}", "--model.lr=5e-3", "--data.batch_size=4"]
     options += [f"--data.train={pieces}", "--data.max_length=64", "--data.prompt_length=40"]
     sampling = {"do_sample": True, "top_k": 15, "max_new_tokens": 80, "min_new_tokens": 80}
     options += [f"--model.generation={json.dumps(sampling)}", "--trainer.max_epochs=10"]
@@ -203,7 +205,7 @@ def test_the_music_recipe_writes_midi_files_that_open_again(tmp_path, shared_dat
     assert len(line["prompt"].split()) == 39 and len(line["prediction"].split()) == 80
     stem = tmp_path / "run" / "test" / "midi" / f"0000-{Path(line['name']).stem}"
     prompt, new, both = (Score(f"{stem}-{p}.mid") for p in ("prompt", "continuation", "both"))
-    assert prompt.note_num() and new.note_num()
+    assert prompt.note_num() and new.note_num() >= 5
     assert set(notes_of(prompt)) < set(notes_of(both))
     pitches = {pitch for _, pitch in notes_of(Score(pieces / line["name"]))}
     assert {pitch for _, pitch in notes_of(prompt)} <= pitches

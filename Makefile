@@ -6,6 +6,7 @@ BIN := $(VENV)/bin
 
 demo: $(VENV)/.installed
 	$(BIN)/relit fit --config configs/pixel-demo.yaml
+	@echo "Look at runs/pixel-demo/images/eval_reconstruction.png"
 
 demo-qa: $(VENV)/.installed
 	$(BIN)/relit fit --config configs/qa-demo.yaml

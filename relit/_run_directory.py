@@ -64,7 +64,12 @@ class RunDirectory:
             lock.truncate(0)
             lock.write(f"SLURM job {job}, {owner}" if job else owner)
             lock.flush()
-            for folder in (self.root, self.checkpoints, self.epochs):
-                for leftover in folder.glob(_files.PARTIAL_PATTERN):
-                    _files.remove(leftover)
+            self._remove_unfinished_writes()
             yield
+
+    def _remove_unfinished_writes(self) -> None:
+        # Not the whole tree: the root may be a working directory, with other live runs beneath it.
+        splits = [f"{split}{inner}" for split in ("eval", "test") for inner in ("", "/midi")]
+        for folder in (".", self.checkpoints.name, self.epochs.name, "images", *splits):
+            for leftover in (self.root / folder).glob(_files.PARTIAL_PATTERN):
+                _files.remove(leftover)

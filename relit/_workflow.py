@@ -184,6 +184,8 @@ def _describe(
 
 def _describe_source(source: Any, is_records: bool) -> Any:
     """Files go by name, so that a finished run can say so after its data has gone."""
+    if isinstance(source, Mapping):  # Parallel files.
+        return {role: _describe_source(part, is_records=False) for role, part in source.items()}
     parts = source if isinstance(source, list | tuple) else [source]
     if source is None or (len(parts) <= 20 and all(isinstance(p, str | Path) for p in parts)):
         return source

@@ -10,6 +10,7 @@ from contextlib import suppress
 import pytest
 from lightning import Callback
 
+from relit._run_directory import RunDirectory
 from tests import processes, tiny_qa
 from tests.resuming import run_state
 
@@ -64,6 +65,14 @@ def interrupt_once(arguments, folder, ranks, rng):
     expected = -signal.SIGKILL if number == signal.SIGKILL else 75
     assert outcomes[0].code in (0, expected), "\n".join(one.output for one in outcomes)
     return number if outcomes[0].code else None
+
+
+def test_a_start_clears_what_a_kill_left_half_written_but_not_another_runs(tmp_path):
+    for folder in (".", "checkpoints", "epochs", "images", "eval", "test/midi", "other-run"):
+        (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+        (tmp_path / folder / ".file.0123abcd.partial").touch()
+    with RunDirectory(tmp_path).owned():
+        assert [path.parent.name for path in tmp_path.rglob("*.partial")] == ["other-run"]
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Whole runs in real processes: the recipes, t5-small, and interruptions."""
 
+import gzip
 import json
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from relit.datamodules._files import read_lines
 from relit.lit_modules import Seq2SeqModule
 from tests.conftest import ROOT
 from tests.processes import Job, layout, relit
-from tests.resuming import SignalAt, run_state
+from tests.resuming import SignalAt, metric_rows, run_state
 from tests.tiny_qa import write_jsonl
 from tests.tiny_seq2seq import network, pairs, text_options, tokenizer
 
@@ -75,6 +76,26 @@ def test_the_summarization_recipe_trains_and_resumes_exactly(tmp_path):
     official = map(RougeScorer(["rouge1"], use_stemmer=True).score, targets, written)
     expected = 100 * sum(one["rouge1"].fmeasure for one in official) / 3
     assert expected > 0 and state["all_results.json"]["test_rouge1"] == pytest.approx(expected)
+
+
+def test_the_translation_recipe_fits_parallel_files_and_knows_when_it_is_finished(tmp_path):
+    network("t5", initializer_factor=1.0).save_pretrained(tmp_path / "tiny")
+    tokenizer("t5").save_pretrained(tmp_path / "tiny")
+    for name, count in (("train", 40), ("val", 3), ("test_2016_flickr", 3)):
+        for side, language in (("source", "en"), ("target", "de")):
+            text = "\n".join(pair[side] for pair in pairs(count))
+            (tmp_path / f"{name}.{language}.gz").write_bytes(gzip.compress(text.encode()))
+    options = ["fit", "--config", ROOT / "configs/translation.yaml", "--model.pretrained=tiny"]
+    options += ["--model.lr=1e-2", "--data.max_target_length=10"]
+    relit(*options, cwd=tmp_path)
+    rows = metric_rows(tmp_path / "runs/translation")
+    first, _, last = (float(row["eval_loss"]) for row in rows if row["eval_loss"])
+    assert last < first and len(predictions(tmp_path / "runs/translation")) == 3
+    assert "is finished" in relit(*options, cwd=tmp_path)
+    changed = relit(
+        *options, "--data.test={source: val.en.gz, target: val.de.gz}", code=1, cwd=tmp_path
+    )
+    assert "val.en.gz" in changed
 
 
 def fit_decoder(folder, signal_at):

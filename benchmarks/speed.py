@@ -174,7 +174,8 @@ def report(name, runs, examples, flops, limit):
         ratio = median[who] / median["relit"]
         print(f"  {who:8}{examples / median[who]:7.2f} {spread:16}{ratio:5.2f}x {max(peaks):6.2f}")
     if flops:
-        print(f"  relit's useful FLOPs are {flops / median['relit'] / limit:.0%} of the limit")
+        share = flops / median["relit"] / limit
+        print(f"  relit's useful FLOPs are {share:.0%} of the limit, {limit / 1e9:.0f} GFLOP/s")
     if texts := runs["relit"][0][2]:
         same = sum(a == b for a, b in zip(texts, runs["Trainer"][0][2], strict=True))
         print(f"  {same} of {len(texts)} texts equal Trainer's")
@@ -194,9 +195,11 @@ def main():
         ["relit.lit_modules", "relit.datamodules", "transformers.trainer"]
     )
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        limit = pool.submit(matmul_rate, options.bf16).result()
-        print(f"{torch.get_num_threads()} threads; matrix products reach {limit / 1e9:.0f} GFLOP/s")
+        print(f"{torch.get_num_threads()} threads")
+        limit = 0.0
         for name in options.works:
+            # Again for each work, as a shared machine has slow spells.
+            limit = max(limit, pool.submit(matmul_rate, options.bf16).result())
             examples, flops = pool.submit(describe, options, name).result()
             runs = {who: [] for who in CONTENDERS}
             for who in [*CONTENDERS] * options.rounds:

@@ -13,6 +13,7 @@ import pytest
 from relit import RelitError
 from relit.datamodules._sources import read_records
 from relit.datamodules._streaming import transfer
+from relit.datamodules._streaming.shard_cache import _FetchingThread
 from tests.streams import SUFFIXES, following, ids, stream, write_ids, write_mds
 
 
@@ -135,6 +136,10 @@ def test_a_shard_that_stays_bad_stops_the_run_with_its_url(http, tmp_path):
         http.faults = {path: [fault] * 20}
         with pytest.raises(RelitError, match=f"{http.url}{path}: {cause}"):
             list(loader)
+        # A fetch still under way would use up the next round's faults.
+        for thread in threading.enumerate():
+            if isinstance(thread, _FetchingThread):
+                thread.join(timeout=60)
     # Once in the background and once when due; an answer of "absent" is not doubted.
     assert len(http.faults[path]) >= 18
 

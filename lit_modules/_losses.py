@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from relit import _ranks
+from relit._errors import RelitError
 
 
 class Term(NamedTuple):
@@ -14,6 +15,11 @@ class Term(NamedTuple):
 
     total: Tensor
     size: int | Tensor
+
+
+def check_label_smoothing(label_smoothing: float) -> None:
+    if not 0 <= label_smoothing < 1:
+        raise RelitError(f"label_smoothing must be from 0 to below 1, not {label_smoothing}")
 
 
 def vector(values: list[Any], device: torch.device) -> Tensor:

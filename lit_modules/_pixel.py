@@ -23,7 +23,7 @@ from relit._screenshots import (
     warn_of_other_pixels,
 )
 from relit._sheets import sheet
-from relit.lit_modules._losses import Term
+from relit.lit_modules._losses import Term, check_label_smoothing
 from relit.models import loading
 from relit.models.generation import evaluating
 from relit.models.pixel import ADDED_TOKENS, Loss, PatchBatch, PatchConfig, PixelLMConfig
@@ -59,8 +59,7 @@ def require_kind(network: nn.Module, kind: type, settings: Mapping[str, Any] | N
 def check_loss_options(weights: Mapping[str, float], label_smoothing: float) -> None:
     if not (min(weights.values()) >= 0 and max(weights.values()) > 0):
         raise RelitError(f"loss weights must be at least 0, and not all 0: {dict(weights)}")
-    if not 0 <= label_smoothing < 1:
-        raise RelitError(f"label_smoothing must be from 0 to below 1, not {label_smoothing}")
+    check_label_smoothing(label_smoothing)
 
 
 def offer(module: Any, task: Any) -> ModelOffer:

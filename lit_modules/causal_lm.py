@@ -18,7 +18,7 @@ from relit._seeds import derive
 from relit._vocabulary import origin_of, prompt_ids
 from relit.lit_modules._continuation import Continuation, output_files, readable, report_cuts, write
 from relit.lit_modules._evaluation import Evaluated, Summary, scores
-from relit.lit_modules._losses import Term
+from relit.lit_modules._losses import Term, check_label_smoothing
 from relit.lit_modules._optimizer import OptimizerFactory
 from relit.lit_modules.base import BaseModule
 from relit.models import loading
@@ -74,8 +74,7 @@ class CausalLMModule(BaseModule):
     ) -> None:
         super().__init__(lr, weight_decay, optimizer)
         self._compiles = compile
-        if not 0 <= label_smoothing < 1:
-            raise RelitError(f"label_smoothing must be from 0 to below 1, not {label_smoothing}")
+        check_label_smoothing(label_smoothing)
         self.label_smoothing = label_smoothing
         self.generation = checked_settings(generation)
         self._metrics = metrics or {}

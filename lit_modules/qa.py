@@ -16,7 +16,7 @@ from relit._errors import RelitError
 from relit._handshake import DataOffer, ModelOffer
 from relit._qa_windows import WindowSize, check_tokenizer, offsets_from, tokenised, windows
 from relit.lit_modules._evaluation import Evaluated, Summary, scores
-from relit.lit_modules._losses import Term
+from relit.lit_modules._losses import Term, check_label_smoothing
 from relit.lit_modules._optimizer import OptimizerFactory
 from relit.lit_modules.base import BaseModule
 from relit.metrics.qa import qa_metric
@@ -81,8 +81,7 @@ class QAModule(BaseModule):
     ) -> None:
         super().__init__(lr, weight_decay, optimizer)
         self._compiles = compile
-        if not 0 <= label_smoothing < 1:
-            raise RelitError(f"label_smoothing must be from 0 to below 1, not {label_smoothing}")
+        check_label_smoothing(label_smoothing)
         if min(n_best, max_answer_tokens) < 1:
             raise RelitError("n_best and max_answer_tokens must be at least 1")
         self.label_smoothing = label_smoothing

@@ -24,7 +24,7 @@ from relit._log import log
 from relit._pairs import PairFormat, measured
 from relit._seeds import derive
 from relit.lit_modules._evaluation import Evaluated, Summary, scores
-from relit.lit_modules._losses import Term
+from relit.lit_modules._losses import Term, check_label_smoothing
 from relit.lit_modules._optimizer import OptimizerFactory
 from relit.lit_modules._samples import log_samples
 from relit.lit_modules.base import BaseModule
@@ -91,8 +91,7 @@ class Seq2SeqModule(BaseModule):
     ) -> None:
         super().__init__(lr, weight_decay, optimizer)
         self._compiles = compile
-        if not 0 <= label_smoothing < 1:
-            raise RelitError(f"label_smoothing must be from 0 to below 1, not {label_smoothing}")
+        check_label_smoothing(label_smoothing)
         if not set(scorers) <= set(_SCORERS):
             raise RelitError(f"scorers must be a list from {', '.join(_SCORERS)}, not {scorers!r}")
         if samples < 0:

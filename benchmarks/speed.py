@@ -25,8 +25,8 @@ from speed_works import WORKS
 from torch.utils.flop_counter import FlopCounterMode
 
 from relit.callbacks import Requeue
-from relit.datamodules._order import epoch_order
-from relit.models import cpu_kernels
+from relit.datamodules.pipeline.order import epoch_order
+from relit.models.cpu import kernels
 
 
 class Stopwatch:
@@ -157,7 +157,7 @@ def matmul_rate(bf16):
     device, size = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 2048)
     matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16 if bf16 else None)
     watch, seconds = Stopwatch(), []
-    for product in [torch.nn.functional.linear, cpu_kernels.linear] * 10:
+    for product in [torch.nn.functional.linear, kernels.linear] * 10:
         watch.start()
         product(matrix, matrix)
         watch.stop()

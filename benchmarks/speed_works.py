@@ -13,12 +13,7 @@ import torch
 import transformers as hf
 from PIL import Image
 
-from relit.datamodules import (
-    CausalLMDataModule,
-    ImageDataModule,
-    QADataModule,
-    Seq2SeqDataModule,
-)
+from relit.datamodules import CausalLMDataModule, ImageDataModule, QADataModule, Seq2SeqDataModule
 from relit.lit_modules import CausalLMModule, PixelMAEModule, QAModule, Seq2SeqModule
 
 PREFIX = "translate English to German: "

@@ -1,7 +1,7 @@
 from lightning import Callback, LightningModule, Trainer
 
-from relit._export import export
-from relit._run_directory import RunDirectory
+from relit.run.directory import RunDirectory
+from relit.run.export import export
 
 
 class EpochWeights(Callback):

@@ -3,7 +3,7 @@
 from lightning.pytorch import LightningModule
 from torch import nn
 
-from relit.callbacks._freeze import Freeze
+from .freeze import Freeze
 
 
 class FreezeBackbone(Freeze):

@@ -5,7 +5,7 @@ from contextlib import suppress
 from lightning.pytorch import LightningModule
 from torch import nn
 
-from relit.callbacks._freeze import Freeze
+from .freeze import Freeze
 
 
 class FreezeEmbeddings(Freeze):

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
-from relit.callbacks._sharding import refuse_sharding
+from .sharding import refuse_sharding
 
 
 class GradNormLogger(Callback):

@@ -9,12 +9,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 from PIL import Image
 
-from relit import _files
-from relit._errors import RelitError
-from relit._handshake import DrawsPictures
-from relit._log import log
-from relit._seeds import globals_kept
-from relit._sheets import sheet
+from relit.runtime import atomic
+from relit.runtime.errors import RelitError
+from relit.runtime.log import log
+from relit.runtime.seeds import globals_kept
+from relit.tasks.handshake import DrawsPictures
+from relit.tasks.sheets import sheet
 
 
 class ImageLogger(Callback):
@@ -96,7 +96,7 @@ class ImageLogger(Callback):
         step = f"-{trainer.global_step:07}" if trainer.state.fn == "fit" else ""
         for name, image in sheets.items():
             path = Path(trainer.default_root_dir, "images", f"{prefix}_{name}{step}.png")
-            with _files.replacing(path) as partial:
+            with atomic.replacing(path) as partial:
                 image.save(partial, "PNG")
             with globals_kept():
                 _send(trainer, f"{prefix}_{name}", image)

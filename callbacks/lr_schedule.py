@@ -9,8 +9,9 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from relit._log import log
-from relit.callbacks._schedule import Schedule
+from relit.runtime.log import log
+
+from .schedule import Schedule
 
 _PLATEAU = "reduce_lr_on_plateau"
 _PLATEAU_OPTIONS = ("mode", "factor", "patience", "threshold", "threshold_mode", "cooldown")

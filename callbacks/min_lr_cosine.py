@@ -2,7 +2,7 @@
 
 import math
 
-from relit.callbacks._schedule import Schedule
+from .schedule import Schedule
 
 
 class MinLRCosine(Schedule):

@@ -1,26 +1,28 @@
 """Preemption that changes nothing: save on a signal, requeue, and resume exactly."""
 
 import math
-import signal as signals
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import PurePath
+from signal import SIGKILL, SIGSTOP, Signals
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 from lightning_utilities import apply_to_collection
 from torch import nn
 
-from relit import _seeds, _signals, _stored
-from relit._advice import hide_advice_against_resuming, hide_needless_advice
-from relit._errors import RelitError
-from relit._log import log
-from relit._run_directory import RunDirectory
-from relit.callbacks import _lightning_state, _trainer_setup
-from relit.callbacks._checkpoint_files import RESUME_KEY
-from relit.callbacks._preemption import Action, Preemption
-from relit.callbacks._resumption import Resumption
+from relit.run import versions
+from relit.run.directory import RunDirectory
+from relit.runtime import seeds, signals
+from relit.runtime.advice import hide_advice_against_resuming, hide_needless_advice
+from relit.runtime.errors import RelitError
+from relit.runtime.log import log
+
+from .resume import lightning_state, trainer_setup
+from .resume.checkpoint_files import RESUME_KEY
+from .resume.preemption import Action, Preemption
+from .resume.resumption import Resumption
 
 
 class Requeue(Callback):
@@ -67,32 +69,32 @@ class Requeue(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._watch()
         self._modes = {module: module.training for module in pl_module.modules()}
-        _lightning_state.skip_lightning_signal_handlers(trainer)
-        _lightning_state.drop_abandoned_sums(trainer)
+        lightning_state.skip_lightning_signal_handlers(trainer)
+        lightning_state.drop_abandoned_sums(trainer)
         if stage != "fit":
             return
         hide_advice_against_resuming()
         # First, so that a save comes before other callbacks act on the coming batch.
         others = [
-            callback for callback in _lightning_state.callbacks(trainer) if callback is not self
+            callback for callback in lightning_state.callbacks(trainer) if callback is not self
         ]
         if any(isinstance(callback, Requeue) for callback in others):
             raise RelitError("the trainer has two Requeue callbacks; keep one")
         trainer.callbacks = [self, *others]  # type: ignore[attr-defined]
         self._resumption = None
         if trainer.fast_dev_run:  # type: ignore[attr-defined]
-            _lightning_state.keep_ddp_buckets(trainer)
+            lightning_state.keep_ddp_buckets(trainer)
             return
         run = RunDirectory(trainer.default_root_dir)
         if not self._owns_run:
             self._during_call.enter_context(self._owning(trainer))
-        _trainer_setup.use_run_directory(trainer, run)
+        trainer_setup.use_run_directory(trainer, run)
         self._resumption = Resumption(trainer, run)
-        _lightning_state.choose_checkpoint(trainer, self._resumption.choose)
+        lightning_state.choose_checkpoint(trainer, self._resumption.choose)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        _lightning_state.drop_replacements(trainer)
-        if logger := _trainer_setup.metrics_logger(trainer):
+        lightning_state.drop_replacements(trainer)
+        if logger := trainer_setup.metrics_logger(trainer):
             logger.recording = False
         self._modes = {}
         self._preemption.close()
@@ -107,7 +109,7 @@ class Requeue(Callback):
         self.teardown(trainer, pl_module, "")
         # With several ranks, Lightning has yet to end the processes that it started.
         if isinstance(exception, KeyboardInterrupt) and trainer.world_size == 1:
-            _lightning_state.raise_after_teardown(trainer, exception)
+            lightning_state.raise_after_teardown(trainer, exception)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_during_call": ExitStack(), "_resumption": None}
@@ -123,7 +125,7 @@ class Requeue(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fitting(trainer):
             # Not sooner, when there is nothing to save; nor later, when workers have started.
-            self._during_call.enter_context(_signals.holding_interrupt())
+            self._during_call.enter_context(signals.holding_interrupt())
             self._fit.on_fit_start()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -159,7 +161,7 @@ class Requeue(Callback):
         # So that they load with weights_only=True. Resuming never rebuilds from them.
         for key in {"hyper_parameters", "datamodule_hyper_parameters"} & checkpoint.keys():
             values = apply_to_collection(checkpoint[key], PurePath, str)
-            checkpoint[key] = _stored.plain(values) if RESUME_KEY in checkpoint else values
+            checkpoint[key] = versions.plain(values) if RESUME_KEY in checkpoint else values
 
     # Evaluation, which a signal abandons and the next start runs again whole.
 
@@ -209,16 +211,16 @@ class Requeue(Callback):
     def _owning(self, trainer: Trainer) -> Iterator[None]:
         run = RunDirectory(trainer.default_root_dir)
         with ExitStack() as stack:
-            stack.enter_context(_signals.holding(self._preemption.signals))
+            stack.enter_context(signals.holding(self._preemption.signals))
             if trainer.is_global_zero:
                 stack.enter_context(run.owned())
-            _trainer_setup.anchor_loggers(trainer, run)
+            trainer_setup.anchor_loggers(trainer, run)
             self._owns_run = True
             stack.callback(setattr, self, "_owns_run", False)
             yield
 
     def _watch(self) -> None:
-        self._during_call.enter_context(_signals.holding(self._preemption.signals))
+        self._during_call.enter_context(signals.holding(self._preemption.signals))
 
     def _signalled(self) -> bool:
         return self._preemption.wanted_here() is not Action.CONTINUE
@@ -251,18 +253,16 @@ class Requeue(Callback):
 
     def _reseed(self, trainer: Trainer, *position: int | str) -> None:
         if self._resumption is not None:
-            seed = _seeds.derive(self._resumption.seed, trainer.global_rank, *position)
-            _seeds.seed_globals(seed, trainer.strategy.root_device)
+            seed = seeds.derive(self._resumption.seed, trainer.global_rank, *position)
+            seeds.seed_globals(seed, trainer.strategy.root_device)
 
 
 def _signal_number(signal: str | int) -> int:
     name = str(signal).upper().removeprefix("SIG")
     try:
-        number = (
-            signals.Signals(signal) if isinstance(signal, int) else signals.Signals[f"SIG{name}"]
-        )
+        number = Signals(signal) if isinstance(signal, int) else Signals[f"SIG{name}"]
     except (KeyError, ValueError):
         raise RelitError(f"Requeue's signal {signal!r} is unknown; try SIGUSR1") from None
-    if number in (signals.SIGKILL, signals.SIGSTOP):
+    if number in (SIGKILL, SIGSTOP):
         raise RelitError(f"Requeue's signal cannot be {number.name}, which no program can catch")
     return number

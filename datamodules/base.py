@@ -12,21 +12,22 @@ import pyarrow as pa
 from lightning import LightningDataModule
 from torch.utils.data import default_collate
 
-from relit import _ranks
-from relit._advice import NoValidationData, hide_needless_advice
-from relit._errors import RelitError
-from relit._handshake import DataOffer, ModelOffer, Negotiates, WatchesSignals
-from relit._log import log
-from relit.datamodules import _showing
-from relit.datamodules._batching import TaskBatcher
-from relit.datamodules._cache import Cache, Interrupted, default_folder
-from relit.datamodules._order import longest_first
-from relit.datamodules._preparation import Preparation, Prepared
-from relit.datamodules._sources import read_records, source_signature
-from relit.datamodules._streaming.loader import Notes, StreamLoader
-from relit.datamodules._streaming.preparation import StreamPreparation, check_options
-from relit.datamodules.loader import ResumableLoader, may_reorder
 from relit.models.loading import TokenizerSource, load_tokenizer
+from relit.runtime import ranks
+from relit.runtime.advice import NoValidationData, hide_needless_advice
+from relit.runtime.errors import RelitError
+from relit.runtime.log import log
+from relit.tasks.handshake import DataOffer, ModelOffer, Negotiates, WatchesSignals
+
+from . import preview
+from .loader import ResumableLoader, may_reorder
+from .pipeline.batching import TaskBatcher
+from .pipeline.cache import Cache, Interrupted, default_folder
+from .pipeline.order import longest_first
+from .pipeline.preparation import Preparation, Prepared
+from .sources.reading import read_records, source_signature
+from .streaming.loader import Notes, StreamLoader
+from .streaming.preparation import StreamPreparation, check_options
 
 # `fit` reads the test set too, so that a fault in it shows before training, not after.
 _SPLITS_OF_STAGE = {
@@ -125,7 +126,7 @@ class BaseDataModule(LightningDataModule):
             pass  # In `setup` the ranks agree to leave.
         except RelitError:
             # The other ranks wait at a barrier; in `setup` all of them meet this error together.
-            if _ranks.world_size() == 1:
+            if ranks.world_size() == 1:
                 raise
 
     def setup(self, stage: str | None = None) -> None:
@@ -165,7 +166,7 @@ class BaseDataModule(LightningDataModule):
             split: train, val, test or predict.
             limit: How many examples; in a stream, records.
         """
-        return _showing.show_batch(self, model, split, limit)
+        return preview.show_batch(self, model, split, limit)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"trainer": None}  # Spawned workers need no copy of the model.

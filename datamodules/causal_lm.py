@@ -12,20 +12,22 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from relit._batches import CausalLMBatch
-from relit._errors import RelitError
-from relit._midi import MidiCodec, midi_settings
-from relit._vocabulary import origin_of
-from relit.datamodules import _sequences, _showing
-from relit.datamodules._files import find_files
-from relit.datamodules._own_files import OwnFiles
-from relit.datamodules._padding import padded
-from relit.datamodules._preparation import Preparation
-from relit.datamodules._sequence_files import SUFFIXES, read_files
-from relit.datamodules._sources import source_signature
-from relit.datamodules._syntax_trees import KINDS
-from relit.datamodules._token_windows import TokenDtype, check_ids, windows
-from relit.datamodules.base import BaseDataModule
+from relit.runtime.errors import RelitError
+from relit.tasks.batches import CausalLMBatch
+from relit.tasks.midi import MidiCodec, midi_settings
+from relit.tasks.vocabulary import origin_of
+
+from . import preview
+from .base import BaseDataModule
+from .pipeline.padding import padded
+from .pipeline.preparation import Preparation
+from .sources.files import find_files
+from .sources.own_files import OwnFiles
+from .sources.reading import source_signature
+from .text import sequences
+from .text.sequence_files import SUFFIXES, read_files
+from .text.syntax_trees import KINDS
+from .text.token_windows import TokenDtype, check_ids, windows
 
 _DEFAULT_LENGTH = 1024
 _TREE_FORMATS = ("py150", "python")
@@ -123,7 +125,7 @@ class CausalLMDataModule(BaseDataModule):
             )
         train = preparation.records("train")
         if self._built[0] != (key := [train.identity, self.vocabulary_size]):
-            self._built = key, _sequences.commonest_words(train.dataset, self.vocabulary_size)
+            self._built = key, sequences.commonest_words(train.dataset, self.vocabulary_size)
         self._tokenizer = self._built[1]
 
     def _signature(self, split: str) -> Any:
@@ -156,13 +158,13 @@ class CausalLMDataModule(BaseDataModule):
         return self.token_dtype
 
     def _record_schema(self) -> pa.Schema:
-        return _sequences.SCHEMA
+        return sequences.SCHEMA
 
     def _parse(self, record: dict[str, Any], labelled: bool) -> dict[str, Any] | None:
         if self.format == "records":
-            row = _sequences.parse(record, self.token_dtype, self._tokenizer is not None)
+            row = sequences.parse(record, self.token_dtype, self._tokenizer is not None)
         else:
-            row = _sequences.parse_file(record)
+            row = sequences.parse_file(record)
         blank = not (row["text"] or "").strip() if row["tokens"] is None else not row["tokens"].size
         # A blank prompt is kept, so that predictions stay in line with their inputs.
         return None if blank and labelled else row
@@ -186,8 +188,8 @@ class CausalLMDataModule(BaseDataModule):
         self, records: list[dict[str, Any]], split: str, notes: Counter[str]
     ) -> Iterator[dict[str, Any]]:
         ending = "open" if split == "predict" else "eos" if self.add_eos else "as is"
-        sequences = _sequences.tokenised(records, self._tokenizer, ending)
-        for record, (ids, kinds) in zip(records, sequences, strict=True):
+        tokenised = sequences.tokenised(records, self._tokenizer, ending)
+        for record, (ids, kinds) in zip(records, tokenised, strict=True):
             try:
                 check_ids(ids, self._vocab_size)
                 if split == "predict" and not len(ids):
@@ -255,4 +257,4 @@ class CausalLMDataModule(BaseDataModule):
         return {"loss": sum(length - max(1, extended) for length, extended in spans)}
 
     def _shown(self, batch: CausalLMBatch) -> Any:
-        return _showing.sequences(batch, self._tokenizer)
+        return preview.sequences(batch, self._tokenizer)

@@ -9,30 +9,25 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from relit._batches import PixelBatch
-from relit._errors import RelitError
-from relit._handshake import DataOffer, PixelAnswer
-from relit._masking import masked_count, uniform_mask
-from relit._photos import centre_crop, random_crop
-from relit._screenshots import in_channels_of
-from relit.datamodules import _showing
-from relit.datamodules._files import find_files, format_suffix, list_files
-from relit.datamodules._hub import load_named_dataset
-from relit.datamodules._own_files import OwnFiles
-from relit.datamodules._patch_batches import collate_patches
-from relit.datamodules._preparation import Preparation
-from relit.datamodules._records import required
-from relit.datamodules._sources import read_records, source_signature
-from relit.datamodules._stored_images import (
-    IMAGE_COLUMNS,
-    load_image,
-    located,
-    stored_image,
-    without_repeat,
-)
-from relit.datamodules.base import BaseDataModule
 from relit.models.pixel import PixelMAEConfig
 from relit.patches import patchify
+from relit.runtime.errors import RelitError
+from relit.tasks.batches import PixelBatch
+from relit.tasks.handshake import DataOffer, PixelAnswer
+from relit.tasks.masking import masked_count, uniform_mask
+from relit.tasks.photos import centre_crop, random_crop
+from relit.tasks.screenshots import in_channels_of
+
+from . import preview
+from .base import BaseDataModule
+from .pipeline.checking import required
+from .pipeline.preparation import Preparation
+from .pixels.patch_batches import collate_patches
+from .pixels.stored_images import IMAGE_COLUMNS, load_image, located, stored_image, without_repeat
+from .sources.files import find_files, format_suffix, list_files
+from .sources.hub import load_named_dataset
+from .sources.own_files import OwnFiles
+from .sources.reading import read_records, source_signature
 
 _SUFFIXES = (
     ".jpg",
@@ -141,7 +136,7 @@ class ImageDataModule(BaseDataModule):
         return self._config.counts(batch["inputs"])
 
     def _shown(self, batch: PixelBatch) -> Any:
-        return _showing.patches(batch, self._config)
+        return preview.patches(batch, self._config)
 
     def _answer(self) -> DataOffer:
         return DataOffer(pixels=PixelAnswer(photo_mask_ratio=self.mask_ratio))

@@ -10,10 +10,11 @@ import torch
 from lightning import Trainer
 from torch.utils.data import DataLoader, default_collate
 
-from relit import _ranks, _signals
-from relit._errors import RelitError
-from relit.datamodules._batching import Batcher, PlainBatcher
-from relit.datamodules._order import Layout, epoch_order, steps
+from relit.runtime import ranks, signals
+from relit.runtime.errors import RelitError
+
+from .pipeline.batching import Batcher, PlainBatcher
+from .pipeline.order import Layout, epoch_order, steps
 
 
 class _EpochSlot:
@@ -43,7 +44,7 @@ def _unchanged(batches: Any) -> Any:
 
 
 def _start_worker(parent: int, worker_id: int) -> None:
-    _signals.obey_only(parent)
+    signals.obey_only(parent)
 
 
 def may_reorder(trainer: Trainer | None, split: str) -> bool:
@@ -136,7 +137,7 @@ class ResumableLoader:
             worker_init_fn=partial(_start_worker, os.getpid()),
             generator=torch.Generator(),  # Otherwise starting draws from the global generator.
         )
-        with _signals.blocked():
+        with signals.blocked():
             prepared = iter(loader)
         for result in prepared:
             if isinstance(result, RelitError):
@@ -155,4 +156,4 @@ class ResumableLoader:
         self._trainer = trainer
 
     def _layout(self, accumulate: int = 1) -> Layout:
-        return Layout(self.batch_size, accumulate, _ranks.rank(), _ranks.world_size())
+        return Layout(self.batch_size, accumulate, ranks.rank(), ranks.world_size())

@@ -8,14 +8,16 @@ from typing import Any
 import pyarrow as pa
 import torch
 
-from relit._batches import QABatch
-from relit._errors import RelitError
-from relit._handshake import DataOffer
-from relit._qa_windows import WindowSize, check_tokenizer, offsets_from, tokenised, windows
-from relit.datamodules import _qa_records, _showing
-from relit.datamodules._padding import padded
-from relit.datamodules._preparation import Preparation
-from relit.datamodules.base import BaseDataModule
+from relit.runtime.errors import RelitError
+from relit.tasks.batches import QABatch
+from relit.tasks.handshake import DataOffer
+from relit.tasks.qa_windows import WindowSize, check_tokenizer, offsets_from, tokenised, windows
+
+from . import preview
+from .base import BaseDataModule
+from .pipeline.padding import padded
+from .pipeline.preparation import Preparation
+from .text import qa_records
 
 _INPUTS = {"input_ids": pa.list_(pa.int32()), "token_type_ids": pa.list_(pa.int8())}
 _TARGETS = {"start_positions": pa.int32(), "end_positions": pa.int32()}
@@ -58,10 +60,10 @@ class QADataModule(BaseDataModule):
             raise RelitError(f"max_length is {self.max_length}, but the model reads only {limit}")
 
     def _record_schema(self) -> pa.Schema:
-        return _qa_records.SCHEMA
+        return qa_records.SCHEMA
 
     def _parse(self, record: dict[str, Any], labelled: bool) -> dict[str, Any]:
-        return _qa_records.parse(record, labelled)
+        return qa_records.parse(record, labelled)
 
     def _settings(self) -> dict[str, Any]:
         return {
@@ -111,7 +113,7 @@ class QADataModule(BaseDataModule):
         return {"loss": len(batch["input_ids"])}
 
     def _shown(self, batch: QABatch) -> Any:
-        return _showing.questions(batch, self._tokenizer)
+        return preview.questions(batch, self._tokenizer)
 
     def _answer(self) -> DataOffer:
         return replace(super()._answer(), window_size=WindowSize(self.max_length, self.overlap))

@@ -10,23 +10,26 @@ import pyarrow as pa
 import torch
 from PIL import Image
 
-from relit import _stored
-from relit._batches import PixelBatch
-from relit._errors import RelitError
-from relit._handshake import DataOffer, PixelAnswer, PixelOffer
-from relit._labels import LabelSet, as_label
-from relit._masking import SPAN_WEIGHTS, masked_count, span_mask
-from relit._screenshots import in_channels_of, on_white_page, portable, renderer_for
-from relit.datamodules import _pydoc, _screenshot_records, _shortfalls, _showing
-from relit.datamodules._label_sets import choose_labels
-from relit.datamodules._patch_batches import collate_patches
-from relit.datamodules._preparation import Preparation
-from relit.datamodules._screenshot_maker import ScreenshotMaker
-from relit.datamodules._sources import read_records
-from relit.datamodules._stored_images import load_image
-from relit.datamodules._token_windows import TokenDtype, check_ids, token_ids
-from relit.datamodules.base import BaseDataModule
 from relit.models.pixel import PixelMAEConfig
+from relit.run import versions
+from relit.runtime.errors import RelitError
+from relit.tasks.batches import PixelBatch
+from relit.tasks.handshake import DataOffer, PixelAnswer, PixelOffer
+from relit.tasks.labels import LabelSet, as_label
+from relit.tasks.masking import SPAN_WEIGHTS, masked_count, span_mask
+from relit.tasks.screenshots import in_channels_of, on_white_page, portable, renderer_for
+
+from . import preview
+from .base import BaseDataModule
+from .pipeline.preparation import Preparation
+from .pixels import render_warnings, screenshot_records
+from .pixels.label_sets import choose_labels
+from .pixels.patch_batches import collate_patches
+from .pixels.screenshot_maker import ScreenshotMaker
+from .pixels.stored_images import load_image
+from .sources import python_docs
+from .sources.reading import read_records
+from .text.token_windows import TokenDtype, check_ids, token_ids
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -67,12 +70,12 @@ class ScreenshotDataModule(BaseDataModule):
     label_words: dict[Any, Any] | None = None
     token_dtype: TokenDtype | None = None
 
-    _fields = _screenshot_records.FIELDS
+    _fields = screenshot_records.FIELDS
     _label_fields = ("label",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._report = _shortfalls.ShortfallReport()
+        self._report = render_warnings.ShortfallReport()
         if self.max_length is not None and self.max_length < 1:
             raise RelitError(f"max_length must be at least 1, not {self.max_length}")
         if min(self.drawn_tokens, self.unscored_tokens) < 0:
@@ -150,47 +153,47 @@ class ScreenshotDataModule(BaseDataModule):
 
     def _signature(self, split: str) -> Any:
         is_pydoc = self._is_pydoc(split)
-        source = _pydoc.paragraphs() if is_pydoc else super()._signature(split)
+        source = python_docs.paragraphs() if is_pydoc else super()._signature(split)
         return [source, self._fine_tuning, self.token_dtype]
 
     def _read(self, split: str) -> Iterator[tuple[str, dict[str, Any]]]:
         if not self._is_pydoc(split):
             return super()._read(split)
-        records = [{"text": text} for text in _pydoc.paragraphs()]
-        return read_records(records, fields=self._fields, name=_pydoc.SOURCE)
+        records = [{"text": text} for text in python_docs.paragraphs()]
+        return read_records(records, fields=self._fields, name=python_docs.SOURCE)
 
     def _streamed(self, source: Any, split: str) -> Any:
         return [record for _, record in self._read(split)] if self._is_pydoc(split) else source
 
     def _is_pydoc(self, split: str) -> bool:
-        return isinstance(source := getattr(self, split), str) and source == _pydoc.SOURCE
+        return isinstance(source := getattr(self, split), str) and source == python_docs.SOURCE
 
     def _parse_options(self) -> Any:
         return self.token_dtype
 
     def _record_schema(self) -> pa.Schema:
-        return pa.schema(_screenshot_records.COLUMNS)
+        return pa.schema(screenshot_records.COLUMNS)
 
     def _parse(self, record: dict[str, Any], labelled: bool) -> dict[str, Any] | None:
         if isinstance(record.get("tokens"), bytes) and not record.get("text"):
             record = record | {"tokens": token_ids(record["tokens"], self.token_dtype)}
         # Predictions are matched to records by their order, so none may be skipped.
         keep_blank = self._fine_tuning and not labelled
-        return _screenshot_records.parse(record, self._fine_tuning and labelled, keep_blank)
+        return screenshot_records.parse(record, self._fine_tuning and labelled, keep_blank)
 
     def _settings(self) -> dict[str, Any]:
         maker = self._maker
         names = ["task", "max_length", "text_mask_ratio", "patch_mask_ratio", "span_weights"]
         if maker.task == "continue":
             names += ["drawn_tokens", "sequence_length", "unscored_tokens"]
-        return {name: _stored.plain(getattr(maker, name)) for name in names} | {
+        return {name: versions.plain(getattr(maker, name)) for name in names} | {
             "patch_size": maker.config.patch_size,
             "rendering": portable(maker.renderer.settings()),
             "labels": maker.labels and maker.labels.stored(),
         }
 
     def _example_schema(self, split: str) -> pa.Schema:
-        return pa.schema(_screenshot_records.COLUMNS | {"origin": pa.string()})
+        return pa.schema(screenshot_records.COLUMNS | {"origin": pa.string()})
 
     def _encode(
         self, records: list[dict[str, Any]], split: str, notes: Counter[str]
@@ -227,17 +230,17 @@ class ScreenshotDataModule(BaseDataModule):
         if record["image_hash"]:
             return [{"tokens": maker.encode(text)} if text and maker.tokenizer else {}]
         if text is None:
-            return _screenshot_records.token_pieces(record["tokens"], maker.max_length)
+            return screenshot_records.token_pieces(record["tokens"], maker.max_length)
         if maker.tokenizer is None:
-            return _screenshot_records.fitting_pieces(text, maker.renderer, record["font_size"])
-        return _screenshot_records.text_pieces(text, maker.tokenizer, maker.max_length)
+            return screenshot_records.fitting_pieces(text, maker.renderer, record["font_size"])
+        return screenshot_records.text_pieces(text, maker.tokenizer, maker.max_length)
 
     def _transform(self, example: Any, rng: np.random.Generator, split: str) -> dict[str, Any]:
         return self._maker(example, rng)
 
     def _collate(self, examples: list[dict[str, Any]], split: str) -> PixelBatch:
         maker = self._maker
-        lost = _shortfalls.total(example["shortfalls"].plain() for example in examples)
+        lost = render_warnings.total(example["shortfalls"].plain() for example in examples)
         batch: PixelBatch = {
             "inputs": collate_patches(examples, maker.config, self.collator),
             "shortfalls": lost.plain(),
@@ -254,7 +257,7 @@ class ScreenshotDataModule(BaseDataModule):
         return self._maker.config.counts(batch["inputs"])
 
     def _shown(self, batch: PixelBatch) -> Any:
-        return _showing.patches(batch, self._maker.config)
+        return preview.patches(batch, self._maker.config)
 
     def _answer(self) -> DataOffer:
         maker, rendering = self._maker, self._maker.renderer.settings()

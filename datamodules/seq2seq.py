@@ -8,16 +8,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from relit._batches import Seq2SeqBatch
-from relit._errors import RelitError
-from relit._handshake import DataOffer
-from relit._pairs import IGNORED, PairFormat, Tokens, measured
-from relit.datamodules import _pair_records, _showing
-from relit.datamodules._own_files import OwnFiles
-from relit.datamodules._padding import padded
-from relit.datamodules._preparation import Preparation
-from relit.datamodules._sources import source_signature
-from relit.datamodules.base import BaseDataModule
+from relit.runtime.errors import RelitError
+from relit.tasks.batches import Seq2SeqBatch
+from relit.tasks.handshake import DataOffer
+from relit.tasks.pairs import IGNORED, PairFormat, Tokens, measured
+
+from . import preview
+from .base import BaseDataModule
+from .pipeline.padding import padded
+from .pipeline.preparation import Preparation
+from .sources.own_files import OwnFiles
+from .sources.reading import source_signature
+from .text import pair_records
 
 _TOKENS = {"source_ids": pa.list_(pa.int32()), "target_ids": pa.list_(pa.int32())}
 _FOR_SCORING = {
@@ -70,26 +72,26 @@ class Seq2SeqDataModule(BaseDataModule):
         self._format.check(tokenizer)
 
     def _signature(self, split: str) -> Any:
-        if files := _pair_records.parallel_files(getattr(self, split), split):
+        if files := pair_records.parallel_files(getattr(self, split), split):
             return [source_signature(file) for file in files]
         return [super()._signature(split), self.languages]
 
     def _read(self, split: str) -> Iterator[tuple[str, dict[str, Any]]]:
-        files = _pair_records.parallel_files(getattr(self, split), split)
-        return _pair_records.read_parallel(files) if files else super()._read(split)
+        files = pair_records.parallel_files(getattr(self, split), split)
+        return pair_records.read_parallel(files) if files else super()._read(split)
 
     def _streamed(self, source: Any, split: str) -> Any:
-        files = _pair_records.parallel_files(source, split)
-        return OwnFiles([files], _pair_records.read_parallel) if files else source
+        files = pair_records.parallel_files(source, split)
+        return OwnFiles([files], pair_records.read_parallel) if files else source
 
     def _parse_options(self) -> Any:
         return self.languages
 
     def _record_schema(self) -> pa.Schema:
-        return _pair_records.SCHEMA
+        return pair_records.SCHEMA
 
     def _parse(self, record: dict[str, Any], labelled: bool) -> dict[str, Any] | None:
-        return _pair_records.parse(record, labelled, self.languages)
+        return pair_records.parse(record, labelled, self.languages)
 
     def _settings(self) -> dict[str, Any]:
         return asdict(self._format)
@@ -160,7 +162,7 @@ class Seq2SeqDataModule(BaseDataModule):
         return {"loss": sum(batch["target_lengths"])}
 
     def _shown(self, batch: Seq2SeqBatch) -> Any:
-        return _showing.pairs(batch, self._tokenizer, self._format.encoder_decoder)
+        return preview.pairs(batch, self._tokenizer, self._format.encoder_decoder)
 
     def _answer(self) -> DataOffer:
         return replace(super()._answer(), pair_format=self._format)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from relit._errors import RelitError
+from relit.runtime.errors import RelitError
 
 # In floating point 100 * 0.29 is below 29, and 0.33 + 0.56 + 0.11 is above 1.
 _TOLERANCE = 1e-12

@@ -10,15 +10,16 @@ from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from relit import _files, _ranks
-from relit._errors import RelitError
-from relit.lit_modules._evaluation import Evaluated, EvaluationPass, Summary
-from relit.lit_modules._losses import LossHistory, Term, vector, with_total
-from relit.lit_modules._optimizer import OptimizerFactory, build_optimizer, parameter_groups
-from relit.lit_modules._pretrained import PretrainedModule
-from relit.models import cpu_kernels, cpu_memory
 from relit.models.compiling import compile_layers
-from relit.models.unpadded import Unpadded
+from relit.models.cpu import kernels, memory
+from relit.models.packing.runner import Unpadded
+from relit.runtime import atomic, ranks
+from relit.runtime.errors import RelitError
+
+from .core.evaluation import Evaluated, EvaluationPass, Summary
+from .core.losses import LossHistory, Term, vector, with_total
+from .core.optimizer import OptimizerFactory, build_optimizer, parameter_groups
+from .core.pretrained import PretrainedModule
 
 
 class BaseModule(PretrainedModule):
@@ -68,8 +69,8 @@ class BaseModule(PretrainedModule):
         if stage == "fit":
             self._history = LossHistory()
         if self.trainer.strategy.root_device.type == "cpu":
-            cpu_kernels.install(self.model)
-            cpu_memory.keep_freed()
+            kernels.install(self.model)
+            memory.keep_freed()
             callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
             if not any(isinstance(callback, _AfterException) for callback in callbacks):
                 callbacks.append(_AfterException())
@@ -78,8 +79,8 @@ class BaseModule(PretrainedModule):
 
     def teardown(self, stage: str) -> None:
         if self.trainer.strategy.root_device.type == "cpu":
-            cpu_kernels.uninstall(self.model)
-            cpu_memory.release()
+            kernels.uninstall(self.model)
+            memory.release()
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         terms = self._loss_terms(batch)
@@ -89,7 +90,7 @@ class BaseModule(PretrainedModule):
         if "step_counts" in batch:
             if batch_idx % accumulate == 0 or self._step_counts is None:
                 mine = vector([batch["step_counts"][name] for name in terms], self.device)
-                self._step_counts = _ranks.summed(mine)
+                self._step_counts = ranks.summed(mine)
             counts = self._step_counts
             # Undo the division by micro-batches in Lightning, and by ranks in DDP.
             weight *= accumulate * self.trainer.world_size
@@ -143,7 +144,7 @@ class BaseModule(PretrainedModule):
         """Log values that are already the same on every rank."""
         for name, value in values.items():
             self.log(name, torch.tensor(value, dtype=torch.float64), prog_bar=name == on_bar)
-        if _ranks.world_size() > 1:
+        if ranks.world_size() > 1:
             with warnings.catch_warnings():
                 # Reading the values settles them, here where the needless advice can be hushed.
                 warnings.filterwarnings("ignore", message=".*sync_dist=True")
@@ -190,7 +191,7 @@ class BaseModule(PretrainedModule):
         trainer = self.trainer
         if trainer.is_global_zero and not (trainer.sanity_checking or trainer.fast_dev_run):  # type: ignore[attr-defined]
             for name, content in summary.files.items():
-                write = _files.write_bytes if isinstance(content, bytes) else _files.write_json
+                write = atomic.write_bytes if isinstance(content, bytes) else atomic.write_json
                 write(Path(trainer.default_root_dir, split, name), content)
         return {f"{split}_{name}": value for name, value in metrics.items()}
 

@@ -11,21 +11,22 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from relit._batches import CausalLMBatch
-from relit._errors import RelitError
-from relit._handshake import DataOffer, ModelOffer
-from relit._seeds import derive
-from relit._vocabulary import origin_of, prompt_ids
-from relit.lit_modules._continuation import Continuation, output_files, readable, report_cuts, write
-from relit.lit_modules._evaluation import Evaluated, Summary, scores
-from relit.lit_modules._losses import Term, check_label_smoothing
-from relit.lit_modules._optimizer import OptimizerFactory
-from relit.lit_modules.base import BaseModule
 from relit.models import loading
 from relit.models.causal import build_decoder, fit_to_vocabulary, scored_spans
 from relit.models.generation import checked_settings, overridden
-from relit.models.token_losses import ScoredTokens
-from relit.models.unpadded_decoders import UnpaddedDecoder
+from relit.models.packing.decoders import UnpaddedDecoder
+from relit.models.packing.token_losses import ScoredTokens
+from relit.runtime.errors import RelitError
+from relit.runtime.seeds import derive
+from relit.tasks.batches import CausalLMBatch
+from relit.tasks.handshake import DataOffer, ModelOffer
+from relit.tasks.vocabulary import origin_of, prompt_ids
+
+from .base import BaseModule
+from .core.continuation import Continuation, output_files, readable, report_cuts, write
+from .core.evaluation import Evaluated, Summary, scores
+from .core.losses import Term, check_label_smoothing
+from .core.optimizer import OptimizerFactory
 
 _MRR_CUTOFF = 10
 _VOCABULARY_KEY = "built_vocabulary"

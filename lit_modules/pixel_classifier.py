@@ -7,21 +7,22 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from relit._batches import PixelBatch
-from relit._errors import RelitError
-from relit._handshake import DataOffer, ModelOffer
-from relit._labels import LabelSet
-from relit._log import log
-from relit.lit_modules import _pixel
-from relit.lit_modules._evaluation import Evaluated, Summary, scores
-from relit.lit_modules._losses import Term
-from relit.lit_modules._optimizer import OptimizerFactory
-from relit.lit_modules.base import BaseModule
-from relit.metrics._labels import class_scores, score_correlation
+from relit.metrics.labels import class_scores, score_correlation
 from relit.models.loading import Pretrained, TokenizerSource
 from relit.models.pixel import PixelClassifier, PixelMAE
 from relit.models.pixel.building import build_classifier, classifier_on
 from relit.models.pixel.pictures import pictures
+from relit.runtime.errors import RelitError
+from relit.runtime.log import log
+from relit.tasks.batches import PixelBatch
+from relit.tasks.handshake import DataOffer, ModelOffer
+from relit.tasks.labels import LabelSet
+
+from .base import BaseModule
+from .core import pixel
+from .core.evaluation import Evaluated, Summary, scores
+from .core.losses import Term
+from .core.optimizer import OptimizerFactory
 
 
 class PixelClassifierModule(BaseModule):
@@ -61,7 +62,7 @@ class PixelClassifierModule(BaseModule):
     ) -> None:
         super().__init__(lr, weight_decay, optimizer)
         self._compiles = compile
-        _pixel.check_loss_options(self._loss_weights, label_smoothing)
+        pixel.check_loss_options(self._loss_weights, label_smoothing)
         if pooling not in ("cls", "mean", None):
             raise RelitError(f"pooling must be cls or mean, not {pooling!r}")
         self.label_smoothing = label_smoothing
@@ -69,22 +70,22 @@ class PixelClassifierModule(BaseModule):
         if isinstance(pretrained, PixelMAE):
             pretrained = classifier_on(pretrained)
         if isinstance(pretrained, nn.Module):
-            _pixel.require_kind(pretrained, PixelClassifier, settings)
-        changes, words = _pixel.starting_point(pretrained, tokenizer, settings)
+            pixel.require_kind(pretrained, PixelClassifier, settings)
+        changes, words = pixel.starting_point(pretrained, tokenizer, settings)
         self._adopt(pretrained, words or tokenizer, partial(build_classifier, settings=changes))
         self.model.config.pooling = pooling or self.model.config.pooling
 
     def forward(self, batch: PixelBatch) -> Tensor:
         """Logits, [examples, classes], or scores, [examples, 1]."""
-        return self.model(_pixel.inputs(batch, with_text=False))
+        return self.model(pixel.inputs(batch, with_text=False))
 
     def pictures(self, batch: PixelBatch, limit: int, predict: bool) -> list[dict[str, Any]]:
         """What `ImageLogger` draws: only the input."""
-        return pictures(self.model, _pixel.inputs(batch, with_text=False), limit, predict)
+        return pictures(self.model, pixel.inputs(batch, with_text=False), limit, predict)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        own, saved = self.model.config.label_set, _pixel.restore(self, checkpoint)
+        own, saved = self.model.config.label_set, pixel.restore(self, checkpoint)
         if not (self._met_data and own):
             self._use_labels(saved)
         elif change := _class_change(saved, own):
@@ -93,10 +94,10 @@ class PixelClassifierModule(BaseModule):
             )
 
     def _offer(self) -> ModelOffer:
-        return _pixel.offer(self, "classify")
+        return pixel.offer(self, "classify")
 
     def _accept(self, offer: DataOffer) -> None:
-        labels = _pixel.accept(self, offer).label_set
+        labels = pixel.accept(self, offer).label_set
         if change := _class_change(self.model.config.label_set, labels):
             if self._trainer is not None and self._trainer.state.fn not in ("fit", None):
                 raise RelitError(f"{change}; leave out `classes` and `regression`, or fit it first")
@@ -132,7 +133,7 @@ class PixelClassifierModule(BaseModule):
             logits = logits.squeeze(1)
             written = [{"prediction": score} for score in logits.tolist()]
         else:
-            labels = _pixel.label_set(config) or LabelSet(names, {}, numeric=False)
+            labels = pixel.label_set(config) or LabelSet(names, {}, numeric=False)
             chances, best = logits.softmax(dim=1).max(dim=1)
             said = [names[index] for index in best.tolist()]
             written = [

@@ -8,19 +8,20 @@ from PIL import Image
 from torch import nn
 from transformers import PreTrainedModel
 
-from relit._batches import PixelBatch
-from relit._errors import RelitError
-from relit._handshake import DataOffer, ModelOffer
-from relit._photos import ImageSource
-from relit.lit_modules import _pixel
-from relit.lit_modules._evaluation import Summary
-from relit.lit_modules._losses import Term
-from relit.lit_modules._optimizer import OptimizerFactory
-from relit.lit_modules.base import BaseModule
 from relit.models.loading import Pretrained, TokenizerSource
 from relit.models.pixel import PixelLM
 from relit.models.pixel.building import build_lm
 from relit.models.pixel.pictures import caption, pictures
+from relit.runtime.errors import RelitError
+from relit.tasks.batches import PixelBatch
+from relit.tasks.handshake import DataOffer, ModelOffer
+from relit.tasks.photos import ImageSource
+
+from .base import BaseModule
+from .core import pixel
+from .core.evaluation import Summary
+from .core.losses import Term
+from .core.optimizer import OptimizerFactory
 
 
 class PixelLMModule(BaseModule):
@@ -60,29 +61,29 @@ class PixelLMModule(BaseModule):
         super().__init__(lr, weight_decay, optimizer)
         self._compiles = compile
         self._loss_weights = {"pixel_loss": pixel_weight, "text_loss": text_weight}
-        _pixel.check_loss_options(self._loss_weights, label_smoothing)
+        pixel.check_loss_options(self._loss_weights, label_smoothing)
         self.label_smoothing = label_smoothing
-        changes, words = _pixel.starting_point(pretrained, tokenizer, settings)
+        changes, words = pixel.starting_point(pretrained, tokenizer, settings)
         build = partial(build_lm, settings=changes, tokenizer=words)
         if isinstance(pretrained, PreTrainedModel) and not isinstance(pretrained, PixelLM):
             pretrained = build(pretrained)
         elif isinstance(pretrained, nn.Module):
-            _pixel.require_kind(pretrained, PixelLM, settings)
+            pixel.require_kind(pretrained, PixelLM, settings)
         self._adopt(pretrained, words or tokenizer, build)
         self.picture_caption = caption(self.model.config)
 
     def forward(self, batch: PixelBatch) -> dict[str, Term]:
         """Each unweighted loss, as its sum over the batch and the number of things summed."""
         smoothing = self.label_smoothing if self.training else 0.0
-        return _pixel.terms(self.model(_pixel.inputs(batch), smoothing))
+        return pixel.terms(self.model(pixel.inputs(batch), smoothing))
 
     def reconstruct(self, text_or_image: str | ImageSource) -> Image.Image:
         """Draw a text or a screenshot together with each patch as predicted from those before."""
-        return _pixel.reconstruct(self.model, text_or_image, mask_ratio=0.0, seed=0)
+        return pixel.reconstruct(self.model, text_or_image, mask_ratio=0.0, seed=0)
 
     def pictures(self, batch: PixelBatch, limit: int, predict: bool) -> list[dict[str, Any]]:
         """What `ImageLogger` draws: nothing for the text-only baseline."""
-        inputs = _pixel.inputs(batch)
+        inputs = pixel.inputs(batch)
         return pictures(self.model, inputs, limit, predict) if inputs.lengths.any() else []
 
     def on_predict_start(self) -> None:
@@ -90,13 +91,13 @@ class PixelLMModule(BaseModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        _pixel.restore(self, checkpoint)
+        pixel.restore(self, checkpoint)
 
     def _offer(self) -> ModelOffer:
-        return _pixel.offer(self, "continue")
+        return pixel.offer(self, "continue")
 
     def _accept(self, offer: DataOffer) -> None:
-        _pixel.accept(self, offer)
+        pixel.accept(self, offer)
 
     def _loss_terms(self, batch: PixelBatch) -> dict[str, Term]:
         return self(batch)

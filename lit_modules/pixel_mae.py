@@ -8,21 +8,22 @@ from PIL import Image
 from torch import nn
 from torchmetrics import Metric
 
-from relit._batches import PixelBatch
-from relit._errors import RelitError
-from relit._handshake import DataOffer, ModelOffer
-from relit._labels import LabelSet, as_number
-from relit._photos import ImageSource
-from relit.lit_modules import _pixel
-from relit.lit_modules._evaluation import Evaluated, Summary, scores
-from relit.lit_modules._losses import Term
-from relit.lit_modules._optimizer import OptimizerFactory
-from relit.lit_modules.base import BaseModule
-from relit.metrics._labels import class_scores, score_correlation
+from relit.metrics.labels import class_scores, score_correlation
 from relit.models.loading import Pretrained, TokenizerSource
 from relit.models.pixel import PixelMAE, export_vit_mae, vit_mae_obstacle
 from relit.models.pixel.building import build_mae
 from relit.models.pixel.pictures import caption, pictures
+from relit.runtime.errors import RelitError
+from relit.tasks.batches import PixelBatch
+from relit.tasks.handshake import DataOffer, ModelOffer
+from relit.tasks.labels import LabelSet, as_number
+from relit.tasks.photos import ImageSource
+
+from .base import BaseModule
+from .core import pixel
+from .core.evaluation import Evaluated, Summary, scores
+from .core.losses import Term
+from .core.optimizer import OptimizerFactory
 
 
 class PixelMAEModule(BaseModule):
@@ -81,8 +82,8 @@ class PixelMAEModule(BaseModule):
         self._metrics = metrics or {}
         self._photo_mask_ratio = 0.75
         if isinstance(pretrained, nn.Module):
-            _pixel.require_kind(pretrained, PixelMAE, settings)
-        changes, words = _pixel.starting_point(pretrained, tokenizer, settings)
+            pixel.require_kind(pretrained, PixelMAE, settings)
+        changes, words = pixel.starting_point(pretrained, tokenizer, settings)
         if task == "generate":
             changes |= {"image_decoder": False, "text_decoder": True}
         build = partial(build_mae, settings=changes, tokenizer=words)
@@ -94,13 +95,13 @@ class PixelMAEModule(BaseModule):
         pixel_weights = {"mae_loss": mae_weight, "dice_loss": dice_weight}
         self._loss_weights = pixel_weights if config.image_decoder else {}
         self._loss_weights |= {"text_loss": text_weight} if config.text_decoder else {}
-        _pixel.check_loss_options(self._loss_weights, label_smoothing)
+        pixel.check_loss_options(self._loss_weights, label_smoothing)
         self.picture_caption = caption(config)
 
     def forward(self, batch: PixelBatch) -> dict[str, Term]:
         """Each unweighted loss, as its sum over the batch and the number of things summed."""
         smoothing = self.label_smoothing if self.training else 0.0
-        return _pixel.terms(self.model(_pixel.inputs(batch), smoothing))
+        return pixel.terms(self.model(pixel.inputs(batch), smoothing))
 
     def reconstruct(
         self, text_or_image: str | ImageSource, mask_ratio: float | None = None, seed: int = 0
@@ -113,11 +114,11 @@ class PixelMAEModule(BaseModule):
             mask_ratio: The share of patches to hide; 0.1 of a text and 0.75 of a photo by default.
             seed: Decides which.
         """
-        return _pixel.reconstruct(self.model, text_or_image, mask_ratio, seed)
+        return pixel.reconstruct(self.model, text_or_image, mask_ratio, seed)
 
     def pictures(self, batch: PixelBatch, limit: int, predict: bool) -> list[dict[str, Any]]:
         """What `ImageLogger` draws."""
-        return pictures(self.model, _pixel.inputs(batch), limit, predict)
+        return pictures(self.model, pixel.inputs(batch), limit, predict)
 
     def on_predict_start(self) -> None:
         if self.task != "generate":
@@ -125,15 +126,15 @@ class PixelMAEModule(BaseModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        config, saved = self.model.config, _pixel.restore(self, checkpoint)
+        config, saved = self.model.config, pixel.restore(self, checkpoint)
         if saved is not None and not (self._met_data and config.label_set):
             config.label_set = saved
 
     def _offer(self) -> ModelOffer:
-        return _pixel.offer(self, self.task)
+        return pixel.offer(self, self.task)
 
     def _accept(self, offer: DataOffer) -> None:
-        answer = _pixel.accept(self, offer)
+        answer = pixel.accept(self, offer)
         self.model.config.label_set = answer.label_set
         if answer.photo_mask_ratio is not None:
             self._photo_mask_ratio = answer.photo_mask_ratio
@@ -152,14 +153,14 @@ class PixelMAEModule(BaseModule):
         terms = {} if split == "predict" else self(batch)
         if self.task != "generate":
             return Evaluated(terms)
-        answers = self.model.generate(_pixel.inputs(batch), self.max_new_tokens)
+        answers = self.model.generate(pixel.inputs(batch), self.max_new_tokens)
         references = batch.get("true_labels", [None] * len(answers))
         return Evaluated(terms, list(zip(answers, references, strict=True)))
 
     def _summarize(self, means: dict[str, float], outputs: list[Any], split: str) -> Summary:
         if not outputs or self.tokenizer is None:
             return Summary(means)
-        labels = _pixel.label_set(self.model.config) or LabelSet([], {}, numeric=False)
+        labels = pixel.label_set(self.model.config) or LabelSet([], {}, numeric=False)
         answers, references = zip(*outputs, strict=True)
         texts = [self._text(answer) for answer in answers]
         if labels.classes is None:

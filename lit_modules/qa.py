@@ -11,20 +11,21 @@ from torch.nn.utils.rnn import pad_sequence
 from torchmetrics import Metric
 from transformers import AutoModelForQuestionAnswering, PreTrainedModel
 
-from relit._batches import QABatch
-from relit._errors import RelitError
-from relit._handshake import DataOffer, ModelOffer
-from relit._qa_windows import WindowSize, check_tokenizer, offsets_from, tokenised, windows
-from relit.lit_modules._evaluation import Evaluated, Summary, scores
-from relit.lit_modules._losses import Term, check_label_smoothing
-from relit.lit_modules._optimizer import OptimizerFactory
-from relit.lit_modules.base import BaseModule
 from relit.metrics.qa import qa_metric
 from relit.models.generation import evaluating
 from relit.models.loading import Pretrained, TokenizerSource, build_network, max_positions
-from relit.models.losses import span_loss
-from relit.models.unpadded_encoder import UnpaddedEncoder
+from relit.models.packing.encoder import UnpaddedEncoder
+from relit.models.packing.span_loss import span_loss
+from relit.runtime.errors import RelitError
 from relit.spans import Answer, Window, best_answer
+from relit.tasks.batches import QABatch
+from relit.tasks.handshake import DataOffer, ModelOffer
+from relit.tasks.qa_windows import WindowSize, check_tokenizer, offsets_from, tokenised, windows
+
+from .base import BaseModule
+from .core.evaluation import Evaluated, Summary, scores
+from .core.losses import Term, check_label_smoothing
+from .core.optimizer import OptimizerFactory
 
 _SIZE_KEY = "relit_window_size"
 _WINDOWS_AT_ONCE = 16

@@ -17,23 +17,24 @@ from transformers import (
     PretrainedConfig,
 )
 
-from relit._batches import Seq2SeqBatch
-from relit._errors import RelitError
-from relit._handshake import DataOffer, ModelOffer
-from relit._log import log
-from relit._pairs import PairFormat, measured
-from relit._seeds import derive
-from relit.lit_modules._evaluation import Evaluated, Summary, scores
-from relit.lit_modules._losses import Term, check_label_smoothing
-from relit.lit_modules._optimizer import OptimizerFactory
-from relit.lit_modules._samples import log_samples
-from relit.lit_modules.base import BaseModule
 from relit.metrics.text import BLEU, ROUGE, ChrF, ExactMatch
 from relit.models import loading
 from relit.models.generation import checked_settings, generate, overridden
 from relit.models.loading import Pretrained, TokenizerSource
-from relit.models.token_losses import ScoredTokens
-from relit.models.unpadded_decoders import UnpaddedDecoder, UnpaddedEncoderDecoder
+from relit.models.packing.decoders import UnpaddedDecoder, UnpaddedEncoderDecoder
+from relit.models.packing.token_losses import ScoredTokens
+from relit.runtime.errors import RelitError
+from relit.runtime.log import log
+from relit.runtime.seeds import derive
+from relit.tasks.batches import Seq2SeqBatch
+from relit.tasks.handshake import DataOffer, ModelOffer
+from relit.tasks.pairs import PairFormat, measured
+
+from .base import BaseModule
+from .core.evaluation import Evaluated, Summary, scores
+from .core.losses import Term, check_label_smoothing
+from .core.optimizer import OptimizerFactory
+from .core.samples import log_samples
 
 _SCORERS = {"bleu": BLEU, "chrf": ChrF, "rouge": ROUGE, "exact_match": ExactMatch}
 # These take one reference for each prediction, not a list.

@@ -5,12 +5,12 @@ Public names are those in `__all__` here and in the subpackages. Importing this 
 
 from typing import TYPE_CHECKING, Any
 
-from relit import _log  # noqa: F401  Sets up the logger.
-from relit._errors import RelitError
-from relit._signals import hold_signals
+from relit.runtime import log  # noqa: F401  Sets up the logger.
+from relit.runtime.errors import RelitError
+from relit.runtime.signals import hold_signals
 
 if TYPE_CHECKING:
-    from relit._workflow import fit
+    from relit.workflow import fit
 
 __version__ = "0.1.0"
 __all__ = ["RelitError", "fit", "hold_signals"]
@@ -18,7 +18,7 @@ __all__ = ["RelitError", "fit", "hold_signals"]
 
 def __getattr__(name: str) -> Any:
     if name == "fit":
-        from relit._workflow import fit
+        from relit.workflow import fit
 
         return fit
     raise AttributeError(f"module 'relit' has no attribute {name!r}")

@@ -21,9 +21,9 @@ usage: relit COMMAND [options]        relit COMMAND --help lists the options
 example: relit recipes qa-demo && relit fit --config configs/qa-demo.yaml"""
 _TRAINER_COMMANDS = ("fit", "validate", "test", "predict")
 _LIGHT_COMMANDS = {
-    "status": "relit._status",
-    "recipes": "relit._recipes",
-    "render": "relit.rendering._command",
+    "status": "relit.commands.status",
+    "recipes": "relit.commands.recipes",
+    "render": "relit.commands.render",
 }
 
 
@@ -37,14 +37,14 @@ def main() -> None:
         elif command in _TRAINER_COMMANDS:
             hold_signals()
             sys.path.append(str(Path.cwd()))  # For the user's own classes.
-            import_module("relit._console").quieten()
+            import_module("relit.commands.console").quieten()
             import_module("relit.cli").RelitCLI()
         else:
             raise RelitError(f"there is no command {command!r}; see relit --help")
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:
-        message = import_module("relit._console").one_line(error)
+        message = import_module("relit.commands.console").one_line(error)
         if message is None:
             raise
         print(f"relit: error: {message}", file=sys.stderr)

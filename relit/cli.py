@@ -12,16 +12,17 @@ from safetensors.torch import load_model
 
 import relit.datamodules
 import relit.lit_modules  # noqa: F401  With the line above, makes short class names work.
-from relit import _files, _workflow
-from relit._errors import RelitError
-from relit._export import WEIGHTS_FILE
-from relit._log import log
-from relit._run_directory import RunDirectory
-from relit.callbacks import _checkpoint_files
-from relit.callbacks._metrics_logger import MetricsLogger
-from relit.callbacks._progress_lines import ProgressLines
+from relit import workflow
+from relit.callbacks.progress_lines import ProgressLines
+from relit.callbacks.resume import checkpoint_files
+from relit.callbacks.resume.metrics_logger import MetricsLogger
 from relit.lit_modules.base import BaseModule
 from relit.models.loading import rebuilding
+from relit.run.directory import RunDirectory
+from relit.run.export import WEIGHTS_FILE
+from relit.runtime import atomic
+from relit.runtime.errors import RelitError
+from relit.runtime.log import log
 
 __all__: list[str] = []
 
@@ -33,7 +34,7 @@ class _SaveConfig(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Only now has Requeue accepted these settings as the same run's.
         if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            _files.write_text(RunDirectory(trainer.default_root_dir).config, self._text)
+            atomic.write_text(RunDirectory(trainer.default_root_dir).config, self._text)
 
 
 class _Parser(LightningArgumentParser):
@@ -90,7 +91,7 @@ class RelitCLI(LightningCLI):
         self._weights = self._find_weights(options.ckpt_path)
         blueprint = None
         if self._weights is not None and self._weights != self._run.model:
-            blueprint = _checkpoint_files.read(self._weights).get("relit_blueprint")
+            blueprint = checkpoint_files.read(self._weights).get("relit_blueprint")
         with rebuilding(self._weights if self._weights == self._run.model else blueprint):
             super().instantiate_classes()
 
@@ -113,8 +114,8 @@ class RelitCLI(LightningCLI):
             trainer = super().instantiate_trainer(callbacks=callbacks, **kwargs)
         except ValueError as error:
             raise RelitError(f"trainer: {error}") from error
-        _workflow.with_requeue(trainer)
-        _workflow.with_image_logger(trainer, self.model)
+        workflow.with_requeue(trainer)
+        workflow.with_image_logger(trainer, self.model)
         return trainer
 
     def fit(
@@ -122,7 +123,7 @@ class RelitCLI(LightningCLI):
     ) -> None:
         start = None if ckpt_path == "last" else ckpt_path
         load_best = self.config["fit"].load_best
-        _workflow.fit(self.trainer, model, datamodule, load_best=load_best, ckpt_path=start)
+        workflow.fit(self.trainer, model, datamodule, load_best=load_best, ckpt_path=start)
 
     def validate(self, model: LightningModule, datamodule: Any = None, **_: Any) -> None:
         self._load_weights(model)
@@ -140,17 +141,17 @@ class RelitCLI(LightningCLI):
 
     def _find_weights(self, given: str | None) -> Path | None:
         """A checkpoint, the run's export, or None for the module's own `pretrained`."""
-        saved = _checkpoint_files.resume_checkpoints(self._run.checkpoints)
-        newest = next((p for p in saved if _checkpoint_files.is_whole(p, tensors=False)), None)
+        saved = checkpoint_files.resume_checkpoints(self._run.checkpoints)
+        newest = next((p for p in saved if checkpoint_files.is_whole(p, tensors=False)), None)
         if self.subcommand == "fit":
             return newest or (None if given in (None, "last") else Path(given))
         if given == "best":
-            return _workflow.best_checkpoint(self._run)
+            return workflow.best_checkpoint(self._run)
         if given is None and self._run.finished and self._run.model.is_dir():
             if self.config[self.subcommand].model.class_path.startswith("relit."):
                 return self._run.model
             # A subclass may have adapters or weights beside `.model`, which no export rebuilds.
-            return _workflow.exported_checkpoint(self._run) or self._run.model
+            return workflow.exported_checkpoint(self._run) or self._run.model
         return newest if given is None or (given == "last" and newest) else Path(given)
 
     def _load_weights(self, model: LightningModule) -> None:
@@ -162,17 +163,17 @@ class RelitCLI(LightningCLI):
             return
         log.info(f"using the weights of {weights}")
         if weights.is_file():
-            checkpoint = _checkpoint_files.read(weights)
+            checkpoint = checkpoint_files.read(weights)
             model.on_load_checkpoint(checkpoint)
             model.load_state_dict(checkpoint["state_dict"], strict=model.strict_loading)
         elif not isinstance(model, BaseModule):  # A relit module was built from the export.
             load_model(model, weights / WEIGHTS_FILE)
 
     def _report(self, prefix: str, outputs: list[Any]) -> None:
-        results = _workflow.report(self.trainer, prefix, outputs)
+        results = workflow.report(self.trainer, prefix, outputs)
         if self.trainer.is_global_zero and self._run.finished and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
-            merged = _files.read_json(self._run.all_results) | results
-            _files.write_json(self._run.all_results, merged)
+            merged = atomic.read_json(self._run.all_results) | results
+            atomic.write_json(self._run.all_results, merged)
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from relit._errors import RelitError
+from relit.runtime.errors import RelitError
 
 __all__ = ["Answer", "Candidate", "Window", "best_answer"]
 

@@ -7,7 +7,7 @@ import sys
 from tests.conftest import ROOT
 
 SIBLINGS = ("lit_modules", "datamodules", "callbacks")
-TOP = ("__init__.py", "__main__.py", "cli.py", "_workflow.py")
+TOP = ("__init__.py", "__main__.py", "cli.py", "workflow.py")
 
 
 def imported(path):
@@ -15,13 +15,15 @@ def imported(path):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0, f"{path} has a relative import"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            # A relative import that stays within its sibling package cannot offend.
+            assert node.level < len(path.relative_to(ROOT).parts), f"{path} leaves its package"
+            if not node.level:
+                yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
 def offences(paths, banned):
     assert paths
-    banned = (*banned, "relit.cli", "relit._workflow", "relit.fit", "torchvision")
+    banned = (*banned, "relit.cli", "relit.workflow", "relit.fit", "torchvision")
     return [(p.name, name) for p in paths for name in imported(p) if name.startswith(banned)]
 
 
@@ -29,6 +31,13 @@ def test_the_siblings_do_not_import_each_other():
     for sibling in SIBLINGS:
         others = [f"relit.{other}" for other in SIBLINGS if other != sibling]
         assert offences(list((ROOT / sibling).rglob("*.py")), others) == []
+
+
+def test_nothing_imports_a_sibling_by_its_folders_name():
+    # That would work in a checkout, and fail once installed.
+    paths = [path for folder in ("relit", *SIBLINGS) for path in (ROOT / folder).rglob("*.py")]
+    roots = {name.partition(".")[0] for path in paths for name in imported(path)}
+    assert not roots & {*SIBLINGS, "configs"}
 
 
 def test_the_core_imports_neither_lightning_nor_the_siblings():

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from relit._errors import RelitError
-from relit.metrics._qa_rules import KORQUAD_RULES, MLQA_RULES, SQUAD_RULES, Rules
+from relit.metrics.qa_rules import KORQUAD_RULES, MLQA_RULES, SQUAD_RULES, Rules
+from relit.runtime.errors import RelitError
 
 # Scores are summed as integer billionths: such sums do not depend on batches or ranks, and need
 # no float64 on the device.

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from relit._errors import RelitError
-from relit._log import log
+from relit.runtime.errors import RelitError
+from relit.runtime.log import log
 
 # Scripts that put no spaces between words.
 _UNSPACED = (

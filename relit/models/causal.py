@@ -12,11 +12,11 @@ from transformers import (
     PreTrainedModel,
 )
 
-from relit._batches import CausalLMBatch
-from relit._errors import RelitError
-from relit._log import log
-from relit._pairs import IGNORED, measured
 from relit.models.loading import build_network
+from relit.runtime.errors import RelitError
+from relit.runtime.log import log
+from relit.tasks.batches import CausalLMBatch
+from relit.tasks.pairs import IGNORED, measured
 
 
 def build_decoder(source: str | PretrainedConfig) -> nn.Module:

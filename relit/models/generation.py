@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import GenerationConfig
 
-from relit._errors import RelitError
-from relit._seeds import derive
 from relit.models.loading import max_positions
+from relit.runtime.errors import RelitError
+from relit.runtime.seeds import derive
 
 DEFAULT_MAX_NEW_TOKENS = 256
 # transformers' own default, which it has written into many published configs.

@@ -14,9 +14,9 @@ import torch
 from torch import nn
 from transformers import AutoConfig, AutoTokenizer, PretrainedConfig, PreTrainedTokenizerBase
 
-from relit._errors import RelitError
-from relit._log import log
 from relit.models.byte_tokenizer import byte_tokenizer
+from relit.runtime.errors import RelitError
+from relit.runtime.log import log
 
 # Path comes last, or jsonargparse would write any other value to config.yaml as its str().
 Pretrained = str | dict[str, Any] | PretrainedConfig | nn.Module | Path

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from relit.models.attention import PackedMask, packed_attention
-from relit.models.packing import Layout
+from relit.models.packing.attention import PackedMask, packed_attention
+from relit.models.packing.layout import Layout
 from relit.models.pixel.batch import upload
 
 RAGGED = "relit_pixel_ragged"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from relit import RelitError
-from relit.models.packing import to_device
+from relit.models.packing.layout import to_device
 from relit.patches import to_uint8
 
 

@@ -12,12 +12,12 @@ from transformers import initialization as init
 
 from relit import RelitError
 from relit.models.loading import build_network
+from relit.models.packing.token_losses import ScoredTokens
+from relit.models.packing.vocabulary_head import VocabularyHead
 from relit.models.pixel.attention import RAGGED, Ragged, WithOnlookers
 from relit.models.pixel.batch import Loss, PatchBatch, check_tokens, take, upload
 from relit.models.pixel.config import ADDED_TOKENS, PixelLMConfig
 from relit.models.pixel.pixels import check_patches, squared_error, to_inputs, to_pixels
-from relit.models.token_losses import ScoredTokens
-from relit.models.vocabulary_head import VocabularyHead
 from relit.patches import to_uint8
 
 # Their logits are a plain projection of the last state, and their layers mix positions only in

@@ -12,12 +12,12 @@ from transformers import PreTrainedModel
 from transformers import initialization as init
 
 from relit import RelitError
+from relit.models.packing.token_losses import ScoredTokens
 from relit.models.pixel.batch import Loss, PatchBatch, take, upload
 from relit.models.pixel.config import PixelMAEConfig
 from relit.models.pixel.pixels import dice, squared_error, to_pixels
 from relit.models.pixel.text_decoder import QueryProjection, TextDecoder, TiedHead
 from relit.models.pixel.vision import Encoder, ImageDecoder, Stack, position_table
-from relit.models.token_losses import ScoredTokens
 from relit.patches import to_uint8
 
 

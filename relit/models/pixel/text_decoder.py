@@ -8,11 +8,11 @@ from torch.nn import functional as F
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from relit import RelitError
-from relit.models.packing import Layout
+from relit.models.packing.layout import Layout
+from relit.models.packing.vocabulary_head import VocabularyHead
 from relit.models.pixel.attention import Ragged
 from relit.models.pixel.batch import PatchBatch, check_tokens, positions_within, take, upload
 from relit.models.pixel.config import PixelMAEConfig
-from relit.models.vocabulary_head import VocabularyHead
 
 
 class QueryProjection(nn.Linear):

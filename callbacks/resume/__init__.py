@@ -1,0 +1,1 @@
+"""What `Requeue` is built from: checkpoints, signals, SLURM and Lightning's state."""

@@ -1,0 +1,170 @@
+"""One fit's resume state: choosing a checkpoint, checking it, returning to it, saving the next."""
+
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Trainer
+
+from relit.run import versions
+from relit.run.directory import RunDirectory
+from relit.runtime import atomic, ranks
+from relit.runtime.errors import RelitError
+from relit.runtime.log import log
+from relit.tasks.handshake import FollowsTrainer
+
+from . import checkpoint_files, lightning_state, run_settings
+from .checkpoint_files import RESUME_KEY
+from .lightning_state import Phase
+from .trainer_setup import metrics_logger
+
+
+class Resumption:
+    def __init__(self, trainer: Trainer, run: RunDirectory) -> None:
+        self._trainer = trainer
+        self._run = run
+        self._loaded: dict[str, Any] | None = None
+        self._pending: dict[str, Any] | None = None
+        self._settings: dict[str, Any] = {"seed_everything": run_settings.requested_seed()}
+        self._started_from: str | None = None
+        self._clock_start: float | None = None
+        self._earlier_seconds = 0.0
+        self.seed: int = ranks.gathered(torch.initial_seed())[0]
+        self.restarts = 0
+
+    @property
+    def seconds(self) -> float:
+        """Time in the training loop, over all restarts."""
+        now = 0.0 if self._clock_start is None else time.monotonic() - self._clock_start
+        return self._earlier_seconds + now
+
+    def choose(self, given: str | None) -> Path | None:
+        """The run's own newest checkpoint wins, or a requeued job would start over from `given`."""
+        trainer, folder = self._trainer, self._run.checkpoints
+        self._settings["model"] = run_settings.model_settings(trainer.lightning_module)
+        newest = checkpoint_files.newest_whole(folder) if trainer.is_global_zero else None
+        newest = trainer.strategy.broadcast(newest)
+        if newest is None:
+            self._started_from = given
+            return None if given is None else Path(given)
+        checkpoint = checkpoint_files.read(newest)
+        self._started_from = checkpoint[RESUME_KEY]["started_from"]
+        if given not in (None, self._started_from) and Path(given).resolve() != newest.resolve():
+            raise RelitError(
+                f"{self._run.root} resumes from its own {newest.name}, not from {given}; "
+                "leave out ckpt_path, or choose another trainer.default_root_dir"
+            )
+        # Here, because Lightning loads the weights before it calls any callback.
+        changes = versions.differences(checkpoint[RESUME_KEY]["settings"], self._settings)
+        weights = run_settings.weight_changes(trainer.lightning_module, checkpoint["state_dict"])
+        versions.refuse_changes(changes or weights, self._run.root)
+        return newest
+
+    def load(self, checkpoint: dict[str, Any]) -> None:
+        versions.check_format(checkpoint, "the checkpoint")
+        self._loaded = loaded = checkpoint.get(RESUME_KEY)
+        if loaded is not None:
+            self.seed, self.restarts = loaded["seed"], loaded["restarts"] + 1
+            self._earlier_seconds = loaded["seconds"]
+            if run_settings.grew(loaded["limits"], run_settings.limits(self._trainer)):
+                loaded["loop"]["should_stop"] = False
+
+    def on_fit_start(self) -> None:
+        trainer = self._trainer
+        self._settings["optimizer"] = run_settings.optimizer_settings(trainer)
+        if self._loaded is not None:
+            self._refuse_changes()
+            lightning_state.before_fit(trainer, self._loaded["loop"])
+
+    def on_train_start(self) -> None:
+        trainer, loaded = self._trainer, self._loaded
+        if isinstance(trainer.train_dataloader, FollowsTrainer):
+            trainer.train_dataloader._follow(trainer)
+        run_settings.warn_of_inexact_loaders(trainer)
+        self._settings["data"] = run_settings.data_settings(trainer)
+        if loaded is not None:
+            if isinstance(trainer.train_dataloader, FollowsTrainer):
+                # Lightning does not always call it, and a stream can name the shard that changed.
+                trainer.train_dataloader.load_state_dict(loaded["settings"].get("data", {}))
+            self._refuse_changes()
+            log.info(f"resuming at step {trainer.global_step:,}, restart {self.restarts}")
+            if changes := versions.differences(
+                loaded["conditions"], run_settings.conditions(trainer)
+            ):
+                log.warning(f"{'; '.join(changes)}, so an unbroken run would end on other bytes")
+            lightning_state.restore(trainer, loaded["loop"])
+        if trainer.is_global_zero:
+            self._run.all_results.unlink(missing_ok=True)  # A longer run is not finished.
+        if logger := metrics_logger(trainer):
+            logger.rewind(loaded and loaded["metrics"])
+        self._clock_start = time.monotonic()
+        self._write_progress()
+
+    def mark(self, phase: Phase) -> dict[str, Any]:
+        """The present position, to be saved now or, for a validation, when a signal comes."""
+        trainer, logger = self._trainer, metrics_logger(self._trainer)
+        self._settings["data"] = run_settings.data_settings(trainer)
+        return {
+            "loop": lightning_state.capture(trainer, phase) | {"step": trainer.global_step},
+            "metrics": logger.position() if logger and logger.recording else None,
+            "conditions": run_settings.conditions(trainer),
+        }
+
+    def save(self, mark: dict[str, Any], keep: int, ended: bool = False) -> Path:
+        trainer = self._trainer
+        self._pending = mark | {
+            "ended": ended,
+            "settings": self._settings,
+            "limits": run_settings.limits(trainer),
+            "started_from": self._started_from,
+            "seed": self.seed,
+            "restarts": self.restarts,
+            "seconds": self.seconds,
+        }
+        path = checkpoint_files.resume_path(self._run.checkpoints, trainer.global_step)
+        try:
+            trainer.save_checkpoint(path, weights_only=False)
+        finally:
+            self._pending = None
+        if trainer.is_global_zero:
+            checkpoint_files.prune(self._run.checkpoints, keep)
+        self._write_progress()
+        return path
+
+    def _write_progress(self) -> None:
+        """For `relit status`, which would need torch to read a checkpoint."""
+        trainer = self._trainer
+        if trainer.is_global_zero:
+            total = trainer.estimated_stepping_batches
+            progress = {
+                "saved_step": trainer.global_step,
+                "total_steps": total if 0 < total < math.inf else None,
+                "restarts": self.restarts,
+                "seconds": self.seconds,
+            }
+            versions.stamp(progress)
+            atomic.write_json(self._run.progress, progress)
+
+    def add_to(self, checkpoint: dict[str, Any]) -> None:
+        """Complete a checkpoint that `save` asked for; other callbacks' are left alone."""
+        if self._pending is None:
+            return
+        checkpoint[RESUME_KEY] = self._pending
+        if self._pending["ended"] and self._pending["loop"]["phase"] == "step":
+            lightning_state.reopen_epoch(checkpoint)
+
+    def on_fit_end(self, keep: int) -> None:
+        trainer = self._trainer
+        if self._clock_start is not None:
+            self._earlier_seconds, self._clock_start = self.seconds, None
+            self.save(self.mark("epoch" if trainer.is_last_batch else "step"), keep, ended=True)
+        elif self._loaded is not None:  # Nothing was left to train, so the data is still unchecked.
+            self._settings["data"] = run_settings.data_settings(trainer)
+            self._refuse_changes()
+
+    def _refuse_changes(self) -> None:
+        assert self._loaded is not None
+        changes = versions.differences(self._loaded["settings"], self._settings)
+        versions.refuse_changes(changes, self._run.root)

@@ -1,0 +1,120 @@
+"""What makes a run the same run, so that a resume can refuse or report a change."""
+
+import os
+from typing import Any
+
+import torch
+from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import Timer
+from torch.optim import Optimizer
+
+from relit.run import versions
+from relit.runtime.log import log
+from relit.tasks.handshake import FollowsTrainer
+
+from . import lightning_state
+
+
+def model_settings(module: LightningModule) -> dict[str, Any]:
+    free = (*getattr(module, "_free_on_resume", ()), "_instantiator")
+    hyperparameters = {name: value for name, value in module.hparams.items() if name not in free}
+    return {"class": type(module).__qualname__, **versions.plain(hyperparameters)}
+
+
+def requested_seed() -> int | None:
+    """The argument of `seed_everything`, if it was called."""
+    seed = os.environ.get("PL_GLOBAL_SEED")
+    return None if seed is None else int(seed)
+
+
+def weight_changes(module: LightningModule, saved: dict[str, Any]) -> list[str]:
+    def shape(weights: dict[str, Any], name: str) -> Any:
+        return tuple(getattr(weights[name], "shape", ())) if name in weights else "absent"
+
+    current = module.state_dict()
+    if not module.strict_loading or any(map(torch.nn.parameter.is_lazy, current.values())):
+        return []
+    return [
+        f"the weight {name} was {shape(saved, name)} and is now {shape(current, name)}"
+        for name in {**saved, **current}
+        if shape(saved, name) != shape(current, name)
+    ]
+
+
+def optimizer_settings(trainer: Trainer) -> dict[str, Any]:
+    """Read before the saved state is loaded, which would overrule a change without a word."""
+    return {str(number): _options(one) for number, one in enumerate(trainer.optimizers)}
+
+
+def _options(optimizer: Optimizer) -> dict[str, Any]:
+    names = [name for name in optimizer.defaults if name not in ("fused", "foreach", "capturable")]
+    options = {name: optimizer.defaults[name] for name in names}
+    for number, group in enumerate(optimizer.param_groups):
+        built = group | {"lr": group.get("initial_lr", group.get("lr"))}  # Before any schedule.
+        options[f"group {number}"] = {name: built.get(name) for name in names}
+    return {"class": type(optimizer).__qualname__, **versions.plain(options)}
+
+
+def _accumulation(trainer: Trainer) -> int:
+    """As configured: what a scheduler makes of it belongs to the position, not the settings."""
+    scheduled = lightning_state.schedules_accumulation(trainer)
+    return 1 if scheduled else trainer.accumulate_grad_batches
+
+
+def data_settings(trainer: Trainer) -> dict[str, Any]:
+    loader = trainer.train_dataloader
+    if not isinstance(loader, FollowsTrainer):
+        return {"batches per epoch": trainer.num_training_batches}
+    global_batch = loader.batch_size * _accumulation(trainer) * trainer.world_size
+    settings = loader.state_dict()
+    examples = trainer.num_training_batches * loader.batch_size * trainer.world_size
+    return settings | {
+        "examples per epoch": min(examples, settings["examples"]),
+        "global batch": global_batch,
+    }
+
+
+def limits(trainer: Trainer) -> dict[str, int]:
+    """-1 is no limit, as in Lightning."""
+    epochs = trainer.max_epochs
+    if epochs is None:  # Lightning fills this in when the fit starts.
+        epochs = 1000 if trainer.max_steps == -1 else -1
+    seconds = -1
+    for timer in lightning_state.callbacks(trainer):
+        if isinstance(timer, Timer) and (left := timer.time_remaining()) is not None:
+            seconds = round(left + timer.time_elapsed())
+    return {"max_epochs": epochs, "max_steps": trainer.max_steps, "max_time": seconds}
+
+
+def grew(before: dict[str, int], now: dict[str, int]) -> bool:
+    return any(old != -1 and not 0 <= now[name] <= old for name, old in before.items())
+
+
+def conditions(trainer: Trainer) -> dict[str, Any]:
+    """Things that may change on a resume, at the price of ending on other bytes."""
+    return {
+        "the number of ranks": trainer.world_size,
+        "accumulate_grad_batches": _accumulation(trainer),
+        "the number of threads": torch.get_num_threads(),
+        "the device": trainer.strategy.root_device.type,
+        "precision": str(trainer.precision),
+        "gradient_clip_val": trainer.gradient_clip_val,
+        "torch": str(torch.__version__),
+    }
+
+
+def warn_of_inexact_loaders(trainer: Trainer) -> None:
+    loader = trainer.train_dataloader
+    if not isinstance(loader, FollowsTrainer):
+        log.warning(
+            f"the training {type(loader).__name__} cannot be resumed exactly: after a restart "
+            "inside an epoch, some examples repeat and others are skipped. "
+            "Use relit.datamodules.ResumableLoader or BaseDataModule"
+        )
+    interval = trainer.val_check_batch
+    within_steps = isinstance(interval, int) and interval % trainer.accumulate_grad_batches
+    if trainer.enable_validation and within_steps and interval != trainer.num_training_batches:
+        log.warning(
+            "val_check_interval is not a multiple of accumulate_grad_batches: a signal during "
+            "a validation inside an optimiser step has to wait for both to end"
+        )

@@ -1,0 +1,1 @@
+"""The records and batches of the pixel tasks: screenshots and photos."""

@@ -1,0 +1,83 @@
+"""Which labels a fine-tuning run has: the user's, the training data's, or the model's own."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+from unicodedata import normalize
+
+from relit.runtime.errors import RelitError
+from relit.tasks.labels import LabelSet, as_label, as_number, in_order
+
+
+def choose_labels(
+    own: LabelSet | None,
+    training: Any,
+    classes: Sequence[Any] | None,
+    regression: bool | None,
+    words: Mapping[Any, str] | None,
+) -> LabelSet:
+    """`own` is a fine-tuned model's; `training` is the table of records, if they are to be read."""
+    if classes is not None and regression:
+        raise RelitError("give either classes or regression, not both")
+    seen = None if training is None else in_order(training["label"][:])
+    numeric = all(training["label_is_number"][:]) if seen else bool(own and own.numeric)
+    names: list[str] | None
+    if classes is not None:
+        names = [as_label(name) for name in classes]
+        if len(set(names)) < len(names):
+            raise RelitError(f"classes lists a class twice: {names}")
+    elif regression or (regression is None and _are_scores(seen, own)):
+        names = None
+    elif own is not None and own.classes is not None and set(seen or ()) <= set(own.classes):
+        names = own.classes
+    elif seen is None:
+        raise RelitError("the model has no classes yet; give `train` data, or list `classes`")
+    else:
+        if regression is None:
+            _refuse_spoilt_scores(seen)
+        _refuse_lookalikes(seen)
+        names = seen
+    if words is None:
+        return LabelSet(names, own.words if own and own.classes == names else {}, numeric)
+    spelt = {as_label(label): as_label(word) for label, word in words.items()}
+    labels = LabelSet(names, spelt, numeric)
+    if strays := [label for label in spelt if label not in (names or ())]:
+        raise RelitError(f"label_words names {', '.join(strays)}, which is not among the classes")
+    if len(set(map(labels.word, names or ()))) < len(names or ()):
+        raise RelitError(f"label_words gives two classes the same word: {spelt}")
+    return labels
+
+
+def _refuse_spoilt_scores(seen: list[str]) -> None:
+    """One cell of n/a, or a decimal comma, would otherwise make each score a class."""
+    numbers = [as_number(label.replace(",", ".")) for label in seen]
+    fractions = sum(number is not None and not number.is_integer() for number in numbers)
+    if fractions and fractions >= numbers.count(None):
+        stray = next(label for label in seen if as_number(label) is None)
+        raise RelitError(
+            f"the labels look like scores, but {stray!r:.60} is not a number; write scores with a "
+            "decimal point, or set regression: false if they are classes"
+        )
+
+
+def _refuse_lookalikes(seen: list[str]) -> None:
+    first: dict[str, str] = {}
+    for label in seen:
+        folded = normalize("NFKC", label).casefold()
+        folded = folded.removesuffix(".") or folded
+        # Only 1.0 is taken for 1: codes such as 007 and 7, or 1.1 and 1.10, differ.
+        other = first.setdefault(re.sub(r"^(-?\d+)\.0+$", r"\1", folded), label)
+        if other != label:
+            raise RelitError(
+                f"the labels {other!a:.60} and {label!a:.60} look like one class; spell them "
+                "alike, or list all classes in `classes`"
+            )
+
+
+def _are_scores(seen: list[str] | None, own: LabelSet | None) -> bool:
+    had_scores = own is not None and own.classes is None
+    if seen is None:
+        return had_scores
+    numbers = [as_number(label) for label in seen]
+    fractions = any(number is not None and not number.is_integer() for number in numbers)
+    return None not in numbers and (had_scores or fractions)

@@ -1,0 +1,114 @@
+"""A batch as a person reads it: a table of decoded text, or a picture."""
+
+import copy
+import html
+from collections.abc import Iterable
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+import torch
+from PIL import Image
+
+from relit.patches import unpatchify
+from relit.runtime.errors import RelitError
+from relit.tasks.batches import CausalLMBatch, PixelBatch, QABatch, Seq2SeqBatch
+from relit.tasks.handshake import Negotiates
+from relit.tasks.pairs import IGNORED
+from relit.tasks.sheets import sheet
+
+from .streaming.loader import Notes
+
+if TYPE_CHECKING:
+    from .base import BaseDataModule
+
+_SPLITS = ("train", "val", "test", "predict")
+_HIDDEN_GREY = 160
+
+
+class Rows(list[dict[str, str]]):
+    """One dict per example. It prints as lines, and a notebook shows it as a table."""
+
+    def __repr__(self) -> str:
+        return "\n\n".join("\n".join(f"{k}: {v}" for k, v in row.items()) for row in self)
+
+    def _repr_html_(self) -> str:
+        def line(tag: str, texts: Iterable[str]) -> str:
+            # The class keeps Jupyter from reading $ as mathematics.
+            start = f'<{tag} class="mathjax_ignore" style="text-align:left;white-space:pre-wrap">'
+            return f"<tr>{''.join(f'{start}{html.escape(text)}</{tag}>' for text in texts)}</tr>"
+
+        head = "".join(line("th", row) for row in self[:1])
+        return f"<table>{head}{''.join(line('td', row.values()) for row in self)}</table>"
+
+
+def show_batch(data: "BaseDataModule", model: Any, split: str, limit: int) -> Any:
+    if split not in _SPLITS:
+        raise RelitError(f"split is one of {', '.join(_SPLITS)}, not {split!r}")
+    if limit < 1:
+        raise RelitError(f"limit must be at least 1, not {limit}")
+    if isinstance(model, str):
+        raise RelitError(f"show_batch takes the module first; write show_batch(split={model!r})")
+    # A copy with no trainer, so that looking changes nothing about a later fit.
+    view = copy.copy(data)
+    view._prepared, view._stream_notes = {}, Notes()
+    view.batch_size = view.eval_batch_size = limit
+    view.num_workers = 0
+    module = data._partner() if model is None else model
+    if isinstance(module, Negotiates):
+        view._model = module._offer()
+    batches: Any = iter(view._loader(split))
+    with closing(batches):
+        return view._shown(next(batches))
+
+
+def questions(batch: QABatch, tokenizer: Any) -> Rows:
+    rows = Rows()
+    for at, length in enumerate(batch["lengths"]):
+        ids = batch["input_ids"][at, :length]
+        rows.append({"window": tokenizer.decode(ids)})
+        if "start_positions" in batch:
+            span = slice(batch["start_positions"][at], batch["end_positions"][at] + 1)
+            rows[-1]["target"] = tokenizer.decode(ids[span]).strip()
+    return rows
+
+
+def pairs(batch: Seq2SeqBatch, tokenizer: Any, encoder_decoder: bool) -> Rows:
+    if "labels" not in batch:
+        return Rows({"source": tokenizer.decode(ids)} for ids in batch["prompts"])
+    rows = Rows()
+    for ids, labels, length in zip(
+        batch["input_ids"], batch["labels"], batch["lengths"], strict=True
+    ):
+        target = labels[labels != IGNORED]
+        source = ids[: length if encoder_decoder else length - len(target)]
+        rows.append({"source": tokenizer.decode(source), "target": tokenizer.decode(target)})
+    return rows
+
+
+def sequences(batch: CausalLMBatch, tokenizer: Any) -> Rows:
+    """A window's `context` is the overlap that an earlier window has scored."""
+    decode = str if tokenizer is None else tokenizer.decode
+    rows = Rows()
+    for ids, length, start in zip(
+        batch["input_ids"].tolist(), batch["lengths"], batch["extended"], strict=True
+    ):
+        rows.append({"context": decode(ids[:start]), "text": decode(ids[start:length])})
+    if not any(batch["extended"]):
+        return Rows({"text": row["text"]} for row in rows)
+    return rows
+
+
+def patches(batch: PixelBatch, config: Any) -> Image.Image:
+    """Each input and, if any patch is hidden, what the encoder is left with."""
+    inputs = batch["inputs"]
+    versions = {"image_input": inputs.patches}
+    if inputs.mask.any():
+        hidden = torch.from_numpy(inputs.mask)[:, None]
+        versions["masked"] = inputs.patches.masked_fill(hidden, _HIDDEN_GREY)
+    examples: list[dict[str, Any]] = [{} for _ in range(inputs.num_examples)]
+    for name, values in versions.items():
+        for example, own in zip(examples, inputs.split(values), strict=True):
+            image = unpatchify(own, config.grid, config.patch_size)
+            example[name] = image.expand(-1, -1, 3).contiguous().numpy()
+    labels = batch.get("true_labels")
+    return sheet(examples, f"labels: {', '.join(labels)}" if labels else "")

@@ -1,0 +1,97 @@
+"""One process's view of a stream: the shards that it has open, and those it fetches ahead."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..sources.reading import Naming
+from .order import Order, Plan, Share, Window
+from .shard_cache import ShardCache, in_background
+from .shards import Ready, Rows, Shard
+
+Record = tuple[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A split's records, as a description that is cheap to send to workers."""
+
+    plan: Plan
+    naming: Naming
+    cache: ShardCache
+
+    def __len__(self) -> int:
+        return len(self.plan)
+
+    def in_input_order(self) -> Iterator[Record]:
+        for shares in self.plan.sources:
+            for share in shares:
+                yield from scan(share, self.naming, self.cache)
+
+
+def scan(share: Share, naming: Naming, cache: ShardCache) -> Iterator[Record]:
+    if not share.count:
+        return
+    rows = share.shard.open(cache)
+    assert rows is not None
+    for row in share.rows():
+        yield _named(naming, *rows(row))
+
+
+def _named(naming: Naming, origin: str, raw: Any) -> Record:
+    return origin, raw if isinstance(raw, Ready) else naming.record(origin, raw)
+
+
+class _Held:
+    """The open shards of one window and the next. Dropping it lets the cache evict them."""
+
+    def __init__(self, window: Window, cache: ShardCache, previous: "_Held | None") -> None:
+        self.window, self._cache = window, cache
+        self._due = window.shards + window.following
+        self._open: dict[Shard, Rows] = {}
+        if previous is not None:
+            self._open = {shard: rows for shard in self._due if (rows := previous._open.get(shard))}
+            previous.release()
+        if len(self._open) < len(self._due):
+            in_background(self._fetch_ahead)
+
+    def rows(self, shard: Shard) -> Rows:
+        if shard not in self._open:
+            rows = shard.open(self._cache)
+            assert rows is not None
+            self._open[shard] = rows
+        return self._open[shard]
+
+    def release(self) -> None:
+        self._due, self._open = [], {}
+
+    def _fetch_ahead(self) -> None:
+        # Whatever fails here fails again when the shard is due, and is reported then.
+        with suppress(Exception):
+            for shard in self._due:
+                if shard in self._due and shard not in self._open:
+                    rows = shard.open(self._cache, ahead=shard in self.window.following)
+                    if rows is None:
+                        return
+                    self._open[shard] = rows
+
+
+class Reader:
+    def __init__(self, stream: Stream) -> None:
+        self.cache = replace(stream.cache, overruns=0)
+        self._order, self._naming = Order(stream.plan), stream.naming
+        self._held: dict[int, _Held] = {}
+
+    def record(self, epoch: int, position: int) -> Record:
+        source, window, offset = self._order.locate(epoch, position)
+        held = self._held.get(source)
+        if held is None or held.window is not window:
+            held = self._held[source] = _Held(window, self.cache, held)
+        shard, row = window[offset]
+        return _named(self._naming, *held.rows(shard)(row))
+
+    def close(self) -> None:
+        for held in self._held.values():
+            held.release()
+        self._held = {}

@@ -1,0 +1,1 @@
+"""The records of the text tasks: questions, pairs, sequences and syntax trees."""

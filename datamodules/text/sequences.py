@@ -1,0 +1,113 @@
+"""The records of causal language modelling: checking them, and turning them into token ids."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from relit.runtime.errors import RelitError
+from relit.tasks.vocabulary import prompt_ids, word_tokenizer
+
+from ..pipeline.checking import Skipped, as_text, list_from_cell, text_field
+from .token_windows import TokenDtype, token_ids
+
+SCHEMA = pa.schema(
+    {
+        "text": pa.large_string(),
+        "tokens": pa.large_list(pa.int64()),
+        "extended": pa.int64(),
+        # From a file: its name, the kind of each word of a tree, and the notes that a piece lost.
+        "name": pa.string(),
+        "kinds": pa.large_binary(),
+        "lost": pa.int64(),
+    }
+)
+_EMPTY = {"text": None, "tokens": None, "extended": 0, "name": None, "kinds": None, "lost": 0}
+_AT_ONCE = 200
+
+
+def parse(record: dict[str, Any], dtype: TokenDtype | None, can_tokenise: bool) -> dict[str, Any]:
+    """Where a record has both, `text` wins: its `tokens` may be another tokenizer's."""
+    extended = as_text(record.get("extended") or 0, "the field 'extended'")
+    if not (extended.isdecimal() and len(extended) < 10):
+        raise RelitError(f"'extended' must be the index of a token, not {extended:.20}")
+    row = _EMPTY | {"extended": int(extended)}
+    text, tokens = record.get("text"), record.get("tokens")
+    # A table has no other way to leave a field out than an empty cell.
+    if isinstance(tokens, str) and not tokens:
+        tokens = None if text is not None else []
+    if tokens is not None and not (can_tokenise and _filled(text)):
+        return row | {"tokens": token_ids(list_from_cell(tokens), dtype)}
+    if text is None:
+        present = ", ".join(str(key) for key in record if record[key] is not None) or "none"
+        raise RelitError(
+            f"it needs the field 'text' or 'tokens' (it has: {present}); `columns` can rename one"
+        )
+    if not can_tokenise:
+        raise RelitError("it has text, but there is no tokenizer; give the module `tokenizer`")
+    return row | {"text": text_field(record, "text", allow_blank=True)}
+
+
+def _filled(text: Any) -> bool:
+    return bool(text) if isinstance(text, str) else text is not None
+
+
+def parse_file(record: dict[str, Any]) -> dict[str, Any]:
+    if "fault" in record:
+        raise Skipped("files that do not parse were skipped", record["fault"])
+    return _EMPTY | record
+
+
+def tokenised(
+    records: list[dict[str, Any]], tokenizer: Any, ending: str
+) -> Iterator[tuple[np.ndarray, bytes | None]]:
+    """Each record's ids, and for a tree their kinds.
+
+    Args:
+        records: As `parse` gives them. Their `tokens` are taken as they are.
+        tokenizer: For their `text`.
+        ending: "eos" adds the end token, "open" leaves a prompt, and "as is" does neither.
+    """
+    for start in range(0, len(records), _AT_ONCE):
+        chunk = records[start : start + _AT_ONCE]
+        texts = [record["text"] for record in chunk if record["tokens"] is None]
+        encoded: Any = None
+        if texts and ending == "open":
+            rows = prompt_ids(tokenizer, texts)
+        elif texts:
+            encoded = tokenizer(texts, truncation=False, verbose=False)
+            rows = encoded["input_ids"]
+        numbers = iter(range(len(texts)))
+        for record in chunk:
+            if record["tokens"] is not None:
+                yield np.asarray(record["tokens"], np.int64), None
+                continue
+            number, eos = next(numbers), tokenizer.eos_token_id
+            ids, kinds = rows[number], None
+            if ending == "eos" and eos is not None and ids[-1:] != [eos]:
+                ids = [*ids, eos]
+            if record["kinds"] is not None and encoded is not None:
+                kinds = _token_kinds(record, encoded.encodings[number].offsets)
+                kinds = kinds.ljust(len(ids), b"\0")
+            yield np.asarray(ids, np.int64), kinds
+
+
+def _token_kinds(record: dict[str, Any], offsets: list[tuple[int, int]]) -> bytes:
+    """Each token has the kind of the word that it ends in; special tokens have none."""
+    word_ends = list(accumulate(len(word) + 1 for word in record["text"].split(" ")))
+    ends = np.array([end for _, end in offsets], np.int64)
+    kinds = np.frombuffer(record["kinds"], np.uint8)[np.searchsorted(word_ends, ends, "right")]
+    return np.where(ends > 0, kinds, 0).astype(np.uint8).tobytes()
+
+
+def commonest_words(records: Any, size: int) -> Any:
+    """A tokenizer of the `size` commonest words, in an order that no file order can change."""
+    counts: Counter[str] = Counter()
+    for batch in records.select_columns("text").iter(_AT_ONCE):
+        for text in batch["text"]:
+            counts.update(text.split(" "))
+    ranked = sorted(counts, key=lambda word: (-counts[word], word))
+    return word_tokenizer(ranked[:size], {"words": "syntax trees"})

@@ -1,0 +1,1 @@
+"""What the task modules are built from: losses, evaluation, the optimiser and loading."""

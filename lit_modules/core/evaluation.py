@@ -1,0 +1,91 @@
+"""One pass over a split, in which every example counts once on any number of ranks."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torchmetrics import Metric
+
+from relit.runtime import ranks
+from relit.tasks.batches import Batch
+
+from .losses import Term, vector
+
+
+@dataclass
+class Evaluated:
+    """What a module makes of one batch."""
+
+    terms: dict[str, Term]
+    # One per example, on the host; or none, if the terms say everything.
+    outputs: list[Any] = field(default_factory=list)
+
+
+@dataclass
+class Summary:
+    """What a module makes of a whole split."""
+
+    metrics: dict[str, float]
+    # By file name: bytes, a JSON value, or for a `.jsonl` name a list of JSON values.
+    files: dict[str, Any] = field(default_factory=dict)
+
+
+class EvaluationPass:
+    def __init__(self) -> None:
+        self._start = time.perf_counter()
+        self._terms: dict[str, list[torch.Tensor]] = defaultdict(list)
+        self._outputs: list[tuple[int, Any]] = []
+        self._batches = 0
+        self._examples = 0
+
+    def add(self, batch: Batch, evaluated: Evaluated) -> None:
+        self._batches += 1
+        if batch.get("filler"):
+            return
+        for name, term in evaluated.terms.items():
+            self._terms[name].append(vector(list(term), term.total.device))
+        # A foreign loader gives no positions, so its outputs stay in order of arrival.
+        arrival = range(self._examples, self._examples + len(evaluated.outputs))
+        index = batch.get("index", arrival)
+        if evaluated.outputs:
+            self._outputs += zip(index, evaluated.outputs, strict=True)
+        self._examples += len(index)
+
+    def gather(self) -> tuple[dict[str, float], list[Any]]:
+        """Each term's mean where it has a count, and the outputs in input order; on every rank."""
+        mine = {name: torch.stack(rows).cpu().tolist() for name, rows in self._terms.items()}
+        by_rank = ranks.gathered((mine, self._outputs, self._examples))
+        means = {}
+        for name in dict.fromkeys(name for terms, _, _ in by_rank for name in terms):
+            rows = [row for terms, _, _ in by_rank for row in terms.get(name, [])]
+            if count := math.fsum(size for _, size in rows):
+                means[name] = math.fsum(total for total, _ in rows) / count
+        self._examples = sum(examples for _, _, examples in by_rank)
+        indexed = [pair for _, outputs, _ in by_rank for pair in outputs]
+        return means, [output for _, output in sorted(indexed, key=lambda pair: pair[0])]
+
+    def speed(self) -> dict[str, float]:
+        """Call it after `gather` and the post-processing, which count too."""
+        runtime = time.perf_counter() - self._start
+        # A foreign loader's batches may not say how many examples they hold.
+        samples = {"samples_per_second": self._examples / runtime} if self._examples else {}
+        return {"runtime": runtime, **samples, "steps_per_second": self._batches / runtime}
+
+
+def scores(metrics: Mapping[str, Metric], *arguments: Any) -> dict[str, float]:
+    """Run each metric on a whole split. One that gives a dict is flattened to `<name>_<key>`."""
+    flat = {}
+    for name, template in metrics.items():
+        metric = template.clone()
+        metric.reset()
+        # Every rank already holds the whole split.
+        metric.distributed_available_fn = lambda: False
+        metric.update(*arguments)
+        result = metric.compute()
+        for key, value in (result if isinstance(result, Mapping) else {"": result}).items():
+            flat["_".join(filter(None, [name, key]))] = float(value)
+    return flat

@@ -1,0 +1,97 @@
+"""Losses as sums and counts, divided only once the whole step or the whole set is known."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from relit.runtime import ranks
+from relit.runtime.errors import RelitError
+
+
+class Term(NamedTuple):
+    """A sum over a batch, and the number of things summed."""
+
+    total: Tensor
+    size: int | Tensor
+
+
+def check_label_smoothing(label_smoothing: float) -> None:
+    if not 0 <= label_smoothing < 1:
+        raise RelitError(f"label_smoothing must be from 0 to below 1, not {label_smoothing}")
+
+
+def vector(values: list[Any], device: torch.device) -> Tensor:
+    """Host numbers or device scalars as one float32 tensor on `device`, with no sync."""
+    return torch.stack(
+        [
+            value.detach().float()
+            if isinstance(value, Tensor)
+            else torch.full((), value, dtype=torch.float32, device=device)
+            for value in values
+        ]
+    )
+
+
+def with_total(means: dict[str, float], weights: Mapping[str, float]) -> dict[str, float]:
+    """Add `loss`, the weighted sum of the components that are present."""
+    present = [name for name in weights if name in means]
+    total = {"loss": sum(weights[name] * means[name] for name in present)} if present else {}
+    return total | means
+
+
+class LossHistory:
+    """Each component's sum and count over all ranks: for a step, since the last log, and overall.
+
+    Tensors are [2, components + 1]: sums above counts, and last the number of examples.
+    """
+
+    def __init__(self) -> None:
+        self.names: list[str] = []
+        self._open_step: Tensor | None = None
+        self._last_step: Tensor | None = None
+        self._unlogged: Tensor | None = None
+        self._overall: Tensor | None = None  # float64, on the host
+
+    def add(self, terms: Mapping[str, Term], examples: int, weight: float) -> None:
+        self.names = list(terms)
+        device = next(iter(terms.values())).total.device
+        totals, sizes = zip(*terms.values(), strict=True)
+        batch = vector([*totals, 0, *sizes, examples], device).view(2, -1) * weight
+        self._open_step = batch if self._open_step is None else self._open_step + batch
+
+    def close_step(self) -> None:
+        if self._open_step is None:  # A subclass has a `training_step` of its own.
+            return
+        step, self._open_step = ranks.summed(self._open_step), None
+        self._last_step = step
+        self._unlogged = step if self._unlogged is None else self._unlogged.to(step.device) + step
+
+    def flush(self, weights: Mapping[str, float]) -> dict[str, float]:
+        """The last step's means, and as `<name>_aggr` those since the previous flush."""
+        if self._unlogged is None or self._last_step is None:
+            return {}
+        unlogged, self._unlogged = self._unlogged.cpu().double(), None
+        self._overall = unlogged if self._overall is None else self._overall + unlogged
+        since = {f"{name}_aggr": mean for name, mean in self._means(unlogged, weights).items()}
+        return self._means(self._last_step.cpu().double(), weights) | since
+
+    def summary(self, weights: Mapping[str, float]) -> dict[str, float]:
+        if self._overall is None:
+            return {}
+        examples = int(self._overall[1, -1])
+        return self._means(self._overall, weights) | ({"samples": examples} if examples else {})
+
+    def state_dict(self) -> dict[str, Any]:
+        tensors = {"last": self._last_step, "unlogged": self._unlogged, "overall": self._overall}
+        return {"names": self.names} | {k: v if v is None else v.cpu() for k, v in tensors.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.names, self._open_step = state["names"], None
+        self._last_step, self._unlogged = state["last"], state["unlogged"]
+        self._overall = state["overall"]
+
+    def _means(self, sums: Tensor, weights: Mapping[str, float]) -> dict[str, float]:
+        columns = zip(self.names, sums.T.tolist(), strict=False)
+        return with_total({name: total / max(n, 1) for name, (total, n) in columns}, weights)

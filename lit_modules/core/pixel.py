@@ -1,0 +1,139 @@
+"""What the three pixel modules share: the handshake, their input, and `reconstruct`."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+
+from relit.models import loading
+from relit.models.generation import evaluating
+from relit.models.pixel import ADDED_TOKENS, Loss, PatchBatch, PatchConfig, PixelLMConfig
+from relit.models.pixel.building import use_token_ids
+from relit.models.pixel.pictures import caption, pictures
+from relit.patches import patchify
+from relit.runtime.errors import RelitError
+from relit.tasks.handshake import DataOffer, ModelOffer, PixelAnswer, PixelOffer
+from relit.tasks.labels import LabelSet
+from relit.tasks.masking import span_mask, uniform_mask
+from relit.tasks.photos import ImageSource, centre_crop, open_image
+from relit.tasks.screenshots import (
+    in_channels_of,
+    on_white_page,
+    renderer_for,
+    strip_patches,
+    warn_of_other_pixels,
+)
+from relit.tasks.sheets import sheet
+
+from .losses import Term, check_label_smoothing
+
+
+def starting_point(
+    pretrained: loading.Pretrained,
+    tokenizer: loading.TokenizerSource | None,
+    settings: Mapping[str, Any] | None,
+) -> tuple[dict[str, Any], Any]:
+    """The settings and tokenizer that shape a new network. A trained one has them already."""
+    if loading.trained_source.get() is not None:
+        return {}, None
+    if tokenizer is not None:
+        return dict(settings or {}), loading.load_tokenizer(tokenizer)
+    return dict(settings or {}), loading.tokenizer_beside(loading.resolve(pretrained))
+
+
+def require_kind(network: nn.Module, kind: type, settings: Mapping[str, Any] | None) -> None:
+    """Check a ready network."""
+    if not isinstance(network, kind):
+        raise RelitError(
+            f"a ready {type(network).__name__} cannot be used as a {kind.__name__}; "
+            "save it with save_pretrained and give the folder"
+        )
+    if settings:
+        raise RelitError("settings cannot change a ready network; give its folder or its config")
+
+
+def check_loss_options(weights: Mapping[str, float], label_smoothing: float) -> None:
+    if not (min(weights.values()) >= 0 and max(weights.values()) > 0):
+        raise RelitError(f"loss weights must be at least 0, and not all 0: {dict(weights)}")
+    check_label_smoothing(label_smoothing)
+
+
+def offer(module: Any, task: Any) -> ModelOffer:
+    config = module.model.config
+    told = ModelOffer(module.tokenizer, pixels=PixelOffer(task, config))
+    if isinstance(config, PixelLMConfig):
+        text = config.text_config
+        size, positions = text.vocab_size - ADDED_TOKENS, text.max_position_embeddings
+    elif config.text_decoder:
+        size, positions = config.vocab_size, config.text_max_positions
+    else:
+        return told
+    return replace(told, vocab_size=size, max_positions=positions)
+
+
+def accept(module: Any, answer: DataOffer) -> PixelAnswer:
+    config, pixels = (
+        module.model.config,
+        answer.pixels or PixelAnswer(module.model.config.rendering),
+    )
+    writes_text = isinstance(config, PixelLMConfig) or config.text_decoder
+    if writes_text and answer.tokenizer is not None and module.tokenizer is None:
+        use_token_ids(config, answer.tokenizer)
+    module._use_tokenizer(answer.tokenizer)
+    warn_of_other_pixels(config.rendering, pixels.rendering)
+    config.rendering = pixels.rendering
+    module._met_data = True
+    return pixels
+
+
+def restore(module: Any, checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Take a checkpoint's rendering, unless data has given one. Returns its label set."""
+    config = module.model.config
+    saved = json.loads(checkpoint.get("relit_blueprint", {}).get("config") or "{}")
+    if module._met_data:
+        warn_of_other_pixels(saved.get("rendering"), config.rendering)
+    else:
+        config.rendering = saved.get("rendering") or config.rendering
+    return saved.get("label_set")
+
+
+def label_set(config: PatchConfig) -> LabelSet | None:
+    return None if config.label_set is None else LabelSet(**config.label_set)
+
+
+def inputs(batch: Any, with_text: bool = True) -> PatchBatch:
+    return batch["inputs"] if "inputs" in batch else PatchBatch.from_padded(batch, with_text)
+
+
+def terms(losses: Mapping[str, Loss]) -> dict[str, Term]:
+    return {name: Term(*loss) for name, loss in losses.items()}
+
+
+def reconstruct(
+    network: Any, source: str | ImageSource, mask_ratio: float | None, seed: int
+) -> Image.Image:
+    config, rng = network.config, np.random.default_rng(seed)
+    causal = isinstance(config, PixelLMConfig)
+    if not (causal or config.image_decoder):
+        raise RelitError("this model has no image decoder, so it cannot draw patches")
+    # An untrained model has no renderer yet, but photos have no text decoder and are no strips.
+    if causal or config.rendering is not None or config.text_decoder or config.grid[0] == 1:
+        if isinstance(source, str):
+            image = renderer_for(config, {}, prefix=not causal).render(source).image
+        else:
+            image = open_image(source)
+        patches = strip_patches(config, on_white_page(config, image), black_patch=not causal)
+        mask = span_mask(len(patches), 0.1 if mask_ratio is None else mask_ratio, rng)
+    else:
+        photo = in_channels_of(config, open_image(source))
+        pixels = centre_crop(photo, (config.image_height, config.image_width))
+        patches = patchify(pixels, config.patch_size)
+        mask = uniform_mask(len(patches), 0.75 if mask_ratio is None else mask_ratio, rng)
+    batch = PatchBatch.collate([patches], [mask]).to(network.device)
+    with torch.no_grad(), evaluating(network):
+        return sheet(pictures(network, batch, 1, predict=True), caption(config))

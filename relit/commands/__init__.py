@@ -1,0 +1,1 @@
+"""The subcommands that need no Trainer, and what the command line shows."""

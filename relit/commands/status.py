@@ -1,0 +1,68 @@
+"""`relit status`: how far a run has come. It only reads, and imports no torch."""
+
+import argparse
+import csv
+from datetime import datetime, timedelta
+from pathlib import Path
+
+from relit.run import versions
+from relit.run.directory import RunDirectory
+from relit.runtime import atomic
+from relit.runtime.errors import RelitError
+
+_NOT_SHOWN = ("runtime", "per_second")
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser("relit status", description="Show how far a run has come.")
+    parser.add_argument("run_dir", type=Path, help="the run's trainer.default_root_dir")
+    run = RunDirectory(parser.parse_args(argv).run_dir)
+    facts = _facts(run)
+    width = max(map(len, facts)) + 2
+    for name, value in facts.items():
+        print(f"{name:{width}}{value}")
+
+
+def _facts(run: RunDirectory) -> dict[str, str]:
+    if not (run.lock.exists() or run.progress.exists() or run.finished):
+        raise RelitError(f"there is no run in {run.root}; give its trainer.default_root_dir")
+    progress = atomic.read_json(run.progress) if run.progress.exists() else {}
+    versions.check_format(progress, run.progress)
+    latest = _latest_metrics(run.metrics)
+    latest.pop("epoch", None)
+    saved, total = progress.get("saved_step", 0), progress.get("total_steps")
+    step = max(saved, int(latest.pop("step", (0, 0))[0]))
+    owner = run.owner()
+    idle = "finished" if run.finished else "stopped; run the same command to resume"
+    facts = {
+        "state": idle if owner is None else f"running ({owner})",
+        "step": f"{step:,}" + (f" of {total:,}" if total else ""),
+        "restarts": str(progress.get("restarts", 0)),
+        "checkpoint": "none",
+    }
+    if saved:
+        spent = timedelta(seconds=round(progress["seconds"]))
+        facts["checkpoint"] = f"step {saved:,}, after {spent} of training"
+    if written := [path.stat().st_mtime for path in (run.progress, run.metrics) if path.exists()]:
+        facts["updated"] = f"{datetime.fromtimestamp(max(written)):%Y-%m-%d %H:%M:%S}"
+    shown = {
+        name: f"{value:.5g}" + (f" (step {at:,})" if at != step else "")
+        for name, (value, at) in latest.items()
+    }
+    if run.finished:
+        shown |= {name: f"{value:.5g}" for name, value in atomic.read_json(run.all_results).items()}
+    for name, text in shown.items():
+        if not (name.endswith(_NOT_SHOWN) or name.startswith("grad_norm_")):
+            facts.setdefault(name, text)
+    return facts
+
+
+def _latest_metrics(path: Path) -> dict[str, tuple[float, int]]:
+    """Each column's last value, and its step."""
+    if not path.exists():
+        return {}
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        # A live job may be half way through the last line.
+        rows = csv.DictReader(line for line in file if line.endswith("\n"))
+        last = {name: (cell, row["step"]) for row in rows for name, cell in row.items() if cell}
+    return {name: (float(cell), int(step)) for name, (cell, step) in last.items()}

@@ -1,0 +1,192 @@
+"""Teacher forcing with no work on padding, and no [tokens, vocabulary] logits held whole.
+
+    decoder = UnpaddedDecoder(model)                 # once
+    scored = decoder(input_ids, lengths)             # each batch
+    loss_sum, count = scored.loss(0.1), sum(scored.counts)
+    nll, loss, rank = scored.scores()
+
+Both classes are plain picklable objects. Their first call checks, against the model's own logits,
+that packing is right and that its head can run apart from it; where not, they take a slower way
+and the "relit" logger says so. Between calls the model is unchanged, so `generate` works as ever.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from relit import RelitError
+from relit.models.packing.layout import Rows, to_device
+from relit.models.packing.mode import packed_inputs, packing_mode
+from relit.models.packing.probe import probe_rows
+from relit.models.packing.runner import Strategy, Unpadded, describe_failure, named_output
+from relit.models.packing.token_losses import ScoredTokens
+from relit.models.packing.vocabulary_head import VocabularyHead
+from relit.runtime.log import log
+
+
+class _UnpaddedLanguageModel(Unpadded):
+    """Stops a model short of its head, if that is possible."""
+
+    def __init__(self, model: nn.Module, packing: bool = True) -> None:
+        super().__init__(model, packing)
+        self.head: VocabularyHead | None = None
+
+    @abstractmethod
+    def _call_packed(self, sides: Sequence[Rows]) -> Any:
+        """The model's result for one packed row."""
+
+    @abstractmethod
+    def _call_padded(self, sides: Sequence[Rows]) -> Any:
+        """The stock model's result."""
+
+    def _forward_packed(self, sides: Sequence[Rows]) -> tuple[Tensor, ...]:
+        return (self._hidden(partial(self._call_packed, sides)).squeeze(0),)
+
+    def _forward_padded(self, sides: Sequence[Rows]) -> tuple[Tensor, ...]:
+        return (self._hidden(partial(self._call_padded, sides)),)
+
+    def _hidden(self, call: Callable[[], Any]) -> Tensor:
+        if self.head is None:
+            return named_output(call(), "logits")
+        with self.head.bypassed() as captured:
+            call()
+        return captured[0]
+
+    def _final(self, outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return outputs if self.head is None else (self.head(outputs[0]),)
+
+    def _choose_strategy(self, like: Sequence[Rows]) -> Strategy:
+        self.head = None
+        example = [side.select([0]) for side in probe_rows(self.model, like)]
+        head = VocabularyHead(self.model)
+        try:
+            head.check(lambda: named_output(self._call_padded(example), "logits"))
+            self.head = head
+        except Exception as error:
+            log.warning(
+                "%s cannot run apart from its output layer (%s), so a batch's logits are held "
+                "whole. Results are right, but take more memory.",
+                type(self.model).__name__,
+                describe_failure(error),
+            )
+        return super()._choose_strategy(like)
+
+
+class UnpaddedDecoder(_UnpaddedLanguageModel):
+    """Next-token prediction by a decoder-only model, such as GPT-2 or Llama.
+
+    Args:
+        model: Called with `input_ids` and, if it takes them, `attention_mask` and `use_cache`.
+            Its result has `logits`.
+        packing: False never packs.
+    """
+
+    def __call__(
+        self, input_ids: Tensor, lengths: list[int], first_scored: list[int] | None = None
+    ) -> ScoredTokens:
+        """Predict each row's tokens from index `max(1, first_scored)` on. Do not shift them.
+
+        Args:
+            input_ids: [batch, length] on the model's device, right-padded with any valid id.
+            lengths: Real tokens in each row, at least 1.
+            first_scored: For each row, the length of its prompt or of its overlap with the window
+                before. A row may have nothing left to score.
+        """
+        whole = Rows({"input_ids": input_ids}, lengths)
+        # The last token predicts nothing, so the model need not read it.
+        read = Rows(whole.tensors, [max(1, length - 1) for length in lengths])
+        (hidden,) = self._run([read])
+
+        firsts = [0] * len(lengths) if first_scored is None else first_scored
+        states, targets, offset = [], [], 0
+        for row, (length, first) in enumerate(zip(lengths, firsts, strict=True)):
+            scored = torch.arange(min(max(1, first), length), length)
+            states.append(offset + scored - 1)
+            targets.append(row * input_ids.shape[1] + scored)
+            offset += read.lengths[row]
+        state_index, target_index = (
+            to_device(torch.cat(index), input_ids.device) for index in (states, targets)
+        )
+        if len(state_index) < len(hidden):
+            hidden = hidden.index_select(0, state_index)
+        counts = [len(index) for index in targets]
+        return ScoredTokens(hidden, input_ids.flatten()[target_index].long(), counts, self.head)
+
+    def _call_packed(self, sides: Sequence[Rows]) -> Any:
+        (rows,) = sides
+        with packing_mode(self.model, rows.layout):
+            return self.model(**packed_inputs(self.model, rows), use_cache=False)
+
+    def _call_padded(self, sides: Sequence[Rows]) -> Any:
+        (rows,) = sides
+        options = self._accepted(attention_mask=rows.layout.mask.long(), use_cache=False)
+        return self.model(input_ids=rows.ids, **options)
+
+
+class UnpaddedEncoderDecoder(_UnpaddedLanguageModel):
+    """Teacher forcing of an encoder-decoder, such as T5 or BART.
+
+    Args:
+        model: Called with `input_ids`, `decoder_input_ids` and, if it takes them, their masks and
+            `use_cache`. Its result has `logits`.
+        packing: False never packs.
+    """
+
+    def __call__(
+        self,
+        source_ids: Tensor,
+        source_lengths: list[int],
+        target_ids: Tensor,
+        target_lengths: list[int],
+    ) -> ScoredTokens:
+        """Predict every real target token.
+
+        Args:
+            source_ids: [batch, length] on the model's device, right-padded with any valid id.
+            source_lengths: Real tokens in each source, at least 1.
+            target_ids: [batch, length], right-padded with anything. These are transformers'
+                `labels`: with the end token and unshifted, as the model adds its own start.
+            target_lengths: Real tokens in each target, at least 1.
+        """
+        layout = Rows({"input_ids": target_ids}, target_lengths).layout
+        labels = target_ids[:, : layout.longest].long().masked_fill(~layout.mask, -100)
+        source = Rows({"input_ids": source_ids}, source_lengths)
+        target = Rows({"input_ids": self._decoder_inputs(labels)}, target_lengths)
+        (hidden,) = self._run([source, target])
+        return ScoredTokens(hidden, layout.pack(labels), list(target_lengths), self.head)
+
+    def _decoder_inputs(self, labels: Tensor) -> Tensor:
+        model: Any = self.model
+        if hasattr(model, "prepare_decoder_input_ids_from_labels"):
+            return model.prepare_decoder_input_ids_from_labels(labels=labels)
+        start = getattr(getattr(model, "config", None), "decoder_start_token_id", None)
+        if start is None:
+            raise RelitError(
+                f"{type(model).__name__} does not say how a target starts: set "
+                "config.decoder_start_token_id, or define prepare_decoder_input_ids_from_labels"
+            )
+        shifted = nn.functional.pad(labels[:, :-1], (1, 0), value=start)
+        return shifted.masked_fill(shifted == -100, start)
+
+    def _call_packed(self, sides: Sequence[Rows]) -> Any:
+        source, target = sides
+        model: Any = self.model
+        # Two calls, so that each attention layer knows which row its queries are from.
+        with packing_mode(model, source.layout):
+            encoded = model.get_encoder()(**source.packed())
+        with packing_mode(model, target.layout, source.layout):
+            ids = target.packed()["input_ids"]
+            return model(encoder_outputs=encoded, decoder_input_ids=ids, use_cache=False)
+
+    def _call_padded(self, sides: Sequence[Rows]) -> Any:
+        source, target = sides
+        options = self._accepted(
+            attention_mask=source.layout.mask.long(),
+            decoder_attention_mask=target.layout.mask.long(),
+            use_cache=False,
+        )
+        return self.model(input_ids=source.ids, decoder_input_ids=target.ids, **options)

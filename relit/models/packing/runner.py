@@ -1,0 +1,129 @@
+"""What the unpadded encoder and decoders share: choosing how to batch, and batching so."""
+
+import copy
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor, nn
+
+from relit.models.packing.attention import PackedMask
+from relit.models.packing.layout import Rows, group_by_length
+from relit.models.packing.mode import CannotPack
+from relit.models.packing.probe import Mismatch, check_batching, check_long_row, probing
+from relit.runtime.log import log
+
+Strategy = Literal["packed", "sorted", "equal"]
+_MAX_PADDING = {"sorted": 0.1, "equal": 0.0}
+
+
+class Unpadded(ABC):
+    """Runs a model on real tokens only, in the fastest way that gives the right outputs.
+
+    Attributes:
+        strategy: None until the first call has tried these in turn on tiny inputs of its own.
+            "packed" is one row with attention per example. "sorted" is sub-batches of similar
+            length. "equal" is sub-batches of one length, for models that padding disturbs.
+    """
+
+    def __init__(self, model: nn.Module, packing: bool) -> None:
+        self.model = model
+        self.packing = packing
+        self.strategy: Strategy | None = None
+
+    def for_model(self, model: nn.Module) -> Self:
+        """The same for another network, about which nothing is known yet."""
+        other = copy.copy(self)
+        other.model, other.strategy = model, None
+        return other
+
+    @abstractmethod
+    def _forward_packed(self, sides: Sequence[Rows]) -> tuple[Tensor, ...]:
+        """Outputs of one packed row: [tokens of the last side, ...]."""
+
+    @abstractmethod
+    def _forward_padded(self, sides: Sequence[Rows]) -> tuple[Tensor, ...]:
+        """Outputs of the stock model: [batch, length of the last side, ...]."""
+
+    def _final(self, outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        """What the start-up check compares, given [tokens, ...] outputs."""
+        return outputs
+
+    def _run(self, sides: Sequence[Rows]) -> tuple[Tensor, ...]:
+        """Outputs at the last side's real tokens, example after example: [tokens, ...]."""
+        if self.strategy is None:
+            with probing(self.model, sides[0].ids.device):
+                self.strategy = self._choose_strategy(sides)
+        if self.strategy == "packed":
+            return self._forward_packed(sides)
+        return self._run_in_groups(sides, _MAX_PADDING[self.strategy])
+
+    def _run_in_groups(self, sides: Sequence[Rows], max_padding: float) -> tuple[Tensor, ...]:
+        lengths = sides[-1].lengths
+        by_example = {}
+        for group in group_by_length(sides, max_padding):
+            outputs = self._forward_padded([side.select(group) for side in sides])
+            for example, *rows in zip(group, *(x.unbind() for x in outputs), strict=True):
+                by_example[example] = [row[: lengths[example]] for row in rows]
+        in_order = (by_example[example] for example in range(len(lengths)))
+        return tuple(torch.cat(parts) for parts in zip(*in_order, strict=True))
+
+    def _choose_strategy(self, like: Sequence[Rows]) -> Strategy:
+        name = type(self.model).__name__
+
+        def packed(sides: Sequence[Rows]) -> tuple[Tensor, ...]:
+            return self._final(self._forward_packed(sides))
+
+        def padded(sides: Sequence[Rows]) -> tuple[Tensor, ...]:
+            return self._final(self._run_in_groups(sides, max_padding=1.0))
+
+        why_not_packed = None
+        if self.packing:
+            try:
+                check_batching(self.model, like, packed, alone=padded)
+                check_long_row(self.model, like, self._forward_packed)
+                return "packed"
+            except Exception as error:
+                why_not_packed = describe_failure(error)
+        try:
+            check_batching(self.model, like, padded, alone=padded)
+        except Exception as error:
+            log.warning(
+                "%s cannot run padded (%s), so only examples of equal length run together. "
+                "Results are right, but slower.",
+                name,
+                describe_failure(error),
+            )
+            return "equal"
+        if why_not_packed:
+            log.warning(
+                "%s cannot run packed (%s), so it runs in sub-batches sorted by length. "
+                "Results are right, but slower.",
+                name,
+                why_not_packed,
+            )
+        return "sorted"
+
+    def _accepted(self, **arguments: Any) -> dict[str, Any]:
+        """Those of the arguments that the model takes: a user's own may take few."""
+        parameters = inspect.signature(self.model.forward).parameters
+        if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+            return arguments
+        return {name: value for name, value in arguments.items() if name in parameters}
+
+
+def describe_failure(error: Exception) -> str:
+    """One line on why a check failed."""
+    if isinstance(error, torch.OutOfMemoryError):
+        # It says nothing of the model, and a resumed run must choose as the first one did.
+        raise error
+    line = str(error).partition("\n")[0]
+    if PackedMask.__name__ in line:  # it took the stand-in for a tensor
+        return "it has its own attention code"
+    return line if isinstance(error, CannotPack | Mismatch) else f"{type(error).__name__}: {line}"
+
+
+def named_output(outputs: Any, name: str) -> Tensor:
+    return outputs[name] if isinstance(outputs, Mapping) else getattr(outputs, name)

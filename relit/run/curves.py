@@ -1,0 +1,41 @@
+"""curves.png: the loss, the rate and the scores of metrics.csv."""
+
+import csv
+from pathlib import Path
+
+from relit.runtime import atomic
+
+_NOT_DRAWN = ("step", "epoch", "runtime", "per_second")
+
+
+def _panel(name: str) -> str:
+    if "loss" in name:
+        return "loss"
+    if name == "lr" or name.startswith("lr-"):
+        return "learning rate"
+    return "perplexity" if "perplexity" in name else "scores"
+
+
+def draw_curves(metrics: Path, picture: Path) -> None:
+    from matplotlib.figure import Figure
+
+    with metrics.open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    columns = list(rows[0]) if rows else []
+    panels: dict[str, list[str]] = {}
+    for name in columns:
+        has_smoother_twin = f"{name}_aggr" in columns
+        if not (name.endswith(_NOT_DRAWN) or name.startswith("grad_norm_") or has_smoother_twin):
+            panels.setdefault(_panel(name), []).append(name)
+    if not panels:
+        return
+    figure = Figure(figsize=(4.5 * len(panels), 3.5), layout="constrained")
+    all_axes = figure.subplots(1, len(panels), squeeze=False)[0]
+    for axes, (title, names) in zip(all_axes, panels.items(), strict=True):
+        for name in names:
+            points = [(int(row["step"]), float(row[name])) for row in rows if row[name]]
+            axes.plot(*zip(*points, strict=True), "." * (len(points) < 50) + "-", label=name)
+        axes.set(title=title, xlabel="step")
+        axes.legend(fontsize="small")
+    with atomic.replacing(picture) as partial:
+        figure.savefig(partial, format="png", dpi=100)

@@ -1,0 +1,1 @@
+"""What a task's module and its DataModule share."""

@@ -1,0 +1,118 @@
+"""How a question and its context become windows, the same in training and in `answer`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from relit.runtime.errors import RelitError
+
+_TOKENISED_AT_ONCE = 500
+
+
+@dataclass(frozen=True)
+class WindowSize:
+    max_length: int = 384
+    overlap: int = 128
+
+    @classmethod
+    def fitting(cls, positions: int | None) -> "WindowSize":
+        """The default, scaled down for a model with fewer positions."""
+        length = min(cls.max_length, positions or cls.max_length)
+        return cls(length, length * cls.overlap // cls.max_length)
+
+
+@dataclass
+class TokenisedPair:
+    input_ids: list[int]
+    token_type_ids: list[int]
+    offsets: list[tuple[int, int]]
+    # 0 for the question, 1 for the context, None for special tokens.
+    sequence_ids: list[int | None]
+
+
+def check_tokenizer(tokenizer: Any) -> None:
+    if not tokenizer.is_fast:
+        raise RelitError("question answering needs a fast tokenizer, for its character offsets")
+
+
+def tokenised(records: list[dict[str, Any]], tokenizer: Any) -> Iterator[TokenisedPair]:
+    for start in range(0, len(records), _TOKENISED_AT_ONCE):
+        chunk = records[start : start + _TOKENISED_AT_ONCE]
+        encoded = tokenizer(
+            [record["question"].strip() for record in chunk],
+            [record["context"] for record in chunk],
+            truncation=False,
+            verbose=False,  # It would warn of long inputs, which become windows.
+        )
+        for one in encoded.encodings:
+            yield TokenisedPair(one.ids, one.type_ids, one.offsets, one.sequence_ids)
+
+
+def offsets_from(stored: bytes) -> np.ndarray:
+    """A window's `offsets` as [tokens, 2]."""
+    return np.frombuffer(stored, np.int32).reshape(-1, 2)
+
+
+def _trimmed(context: str, offsets: list[tuple[int, int]]) -> np.ndarray:
+    """[tokens, 2] without the spaces that BPE and SentencePiece attach; -1 if nothing is left."""
+    spans = np.array(offsets, dtype=np.int32).reshape(-1, 2)
+    visible = np.flatnonzero([not character.isspace() for character in context])
+    first, after = np.searchsorted(visible, spans.T)
+    trimmed = np.full_like(spans, -1)
+    kept = first < after
+    trimmed[kept] = np.stack([visible[first[kept]], visible[after[kept] - 1] + 1], axis=1)
+    return trimmed
+
+
+def _answer_tokens(record: dict[str, Any], offsets: np.ndarray) -> tuple[int, int] | None:
+    """The first and last context token of the first answer, which is the one trained on."""
+    if not record["references"]:
+        return None
+    start = record["starts"][0]
+    end = start + len(record["references"][0])
+    touching = np.flatnonzero((offsets[:, 1] > start) & (offsets[:, 0] < end))
+    if len(touching) == 0:
+        raise RelitError(f"the tokenizer drops all of the answer {record['references'][0]!r:.60}")
+    return int(touching[0]), int(touching[-1])
+
+
+def windows(
+    record: dict[str, Any], pair: TokenisedPair, max_length: int, overlap: int, cls_id: int | None
+) -> Iterator[dict[str, Any]]:
+    """Each window repeats the question. One without the whole answer targets the CLS token."""
+    size = pair.sequence_ids.count(1)
+    if size == 0:
+        raise RelitError("the tokenizer drops all of the context")
+    head = pair.sequence_ids.index(1)
+    tail = len(pair.input_ids) - head - size
+    room = max_length - head - tail
+    if room <= overlap:
+        raise RelitError(
+            f"the question and special tokens take {head + tail} of max_length {max_length} "
+            f"tokens, which leaves no more context than the overlap of {overlap}; "
+            "raise max_length, lower overlap or shorten the question"
+        )
+    offsets = _trimmed(record["context"], pair.offsets[head : head + size])
+    answer = _answer_tokens(record, offsets)
+    for first in range(0, max(size - overlap, 1), room - overlap):
+        after = min(first + room, size)
+        input_ids, token_type_ids = (
+            row[:head] + row[head + first : head + after] + row[head + size :]
+            for row in (pair.input_ids, pair.token_type_ids)
+        )
+        null_index = input_ids.index(cls_id) if cls_id is not None and cls_id in input_ids else 0
+        start = end = null_index
+        if answer is not None and first <= answer[0] and answer[1] < after:
+            start, end = (head + token - first for token in answer)
+        window_offsets = np.full((len(input_ids), 2), -1, dtype=np.int32)
+        window_offsets[head : head + after - first] = offsets[first:after]
+        yield {
+            "input_ids": input_ids,
+            "token_type_ids": token_type_ids,
+            "start_positions": start,
+            "end_positions": end,
+            "null_index": null_index,
+            "offsets": window_offsets.tobytes(),
+        }

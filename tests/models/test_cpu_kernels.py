@@ -1,0 +1,127 @@
+"""The CPU stand-ins against torch's own operations."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+from transformers.pytorch_utils import Conv1D
+
+from relit.models.cpu import kernels
+from relit.models.packing.attention import PackedMask, packed_attention
+from relit.models.packing.layout import Layout
+
+
+@pytest.fixture
+def onednn(monkeypatch):
+    """Take the oneDNN path on any processor and at any size."""
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("this build of torch has no oneDNN")
+    monkeypatch.setattr(kernels, "_mkl_is_slow", lambda: True)
+    monkeypatch.setattr(kernels, "_MIN_MULTIPLICATIONS", 1)
+    torch.manual_seed(0)
+
+
+def with_gradients(output, *inputs):
+    upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
+    return output, *torch.autograd.grad(output, inputs, upstream)
+
+
+@pytest.mark.parametrize("layer_class", [nn.Linear, Conv1D])
+@pytest.mark.parametrize(
+    "view", [lambda x: x, lambda x: x[0], lambda x: x[0, 0], lambda x: x.transpose(0, 1)[::2]]
+)
+def test_installed_layers_compute_what_the_stock_ones_do(onednn, layer_class, view):
+    layer = layer_class(12, 7) if layer_class is nn.Linear else layer_class(7, 12)
+    inputs = torch.randn(3, 5, 12, requires_grad=True)
+    stock = layer(view(inputs).contiguous())
+    expected = with_gradients(stock, inputs, layer.weight, layer.bias)
+    kernels.install(layer)
+    found = with_gradients(layer(view(inputs)), inputs, layer.weight, layer.bias)
+    assert "OneDnn" in found[0].grad_fn.name()
+    torch.testing.assert_close(found, expected)
+    kernels.uninstall(layer)
+    assert "forward" not in vars(layer)
+
+
+def test_installed_layers_allow_what_the_stock_ones_do(onednn):
+    network, inputs = nn.Sequential(nn.Linear(4, 8), nn.ReLU(inplace=True)), torch.randn(2, 3, 4)
+
+    def results():
+        by_transform = torch.func.grad(lambda x: network(x).sum())(inputs)
+        traced = torch.jit.trace(network, inputs)(inputs)
+        return with_gradients(network(inputs), network[0].weight), by_transform, traced
+
+    expected = results()
+    kernels.install(network)
+    torch.testing.assert_close(results(), expected)
+
+
+def test_products_are_added_in_float32(onednn):
+    left, right = torch.randn(9, 6).T, torch.randn(9, 4)
+    for dtype, tolerance in ((torch.float32, 1e-5), (torch.bfloat16, 0.1)):
+        total = torch.ones(6, 4)
+        kernels.add_product(total, left.to(dtype), right.to(dtype))
+        torch.testing.assert_close(total, 1 + left @ right, atol=tolerance, rtol=0)
+
+
+def test_torch_multiplies_under_autocast_and_with_onednn_off(onednn, monkeypatch):
+    inputs, weight = torch.randn(4, 8), torch.randn(3, 8, requires_grad=True)
+    with torch.autocast("cpu"):
+        assert kernels.linear(inputs, weight).dtype == torch.bfloat16
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    assert "OneDnn" not in kernels.linear(inputs, weight).grad_fn.name()
+
+
+@pytest.mark.parametrize("share", [0.001, 0.1, 0.5])
+def test_dropout_drops_its_share_independently_and_rescales(share):
+    torch.manual_seed(0)
+    inputs = (torch.rand(1001, 999) + 1).requires_grad_()
+    output = kernels.dropout(inputs, share)
+    dropped, again = output == 0, kernels.dropout(inputs, share) == 0
+    neighbours = dropped[:, 1:] & dropped[:, :-1]
+    for events, chance in ((dropped, share), (neighbours, share**2), (dropped & again, share**2)):
+        assert events.float().mean() == pytest.approx(chance, abs=5 * (chance / 1e6) ** 0.5)
+    plain = inputs * ~dropped / (1 - share)
+    torch.testing.assert_close(with_gradients(output, inputs), with_gradients(plain, inputs))
+
+
+def test_dropout_follows_torchs_seed_and_so_survives_recomputation():
+    layer, inputs = nn.Dropout(0.3), torch.randn(100, 100, requires_grad=True)
+    kernels.install(layer)
+    torch.manual_seed(3)
+    direct = with_gradients(layer(inputs), inputs)
+    torch.manual_seed(3)
+    recomputed = with_gradients(checkpoint(layer, inputs, use_reentrant=False), inputs)
+    torch.testing.assert_close(recomputed, direct, atol=0, rtol=0)
+    assert torch.equal(layer.eval()(inputs), inputs)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("extra", [None, "bias", "window"])
+def test_attention_with_dropout_equals_torchs_given_the_same_draws(causal, extra):
+    torch.manual_seed(0)
+    lengths = [5, 2, 7]  # Short enough for the stand-in to draw through torch's dropout.
+    query, key, value = (torch.randn(14, heads, 8, requires_grad=True) for heads in (4, 2, 2))
+    allowed = torch.ones(1, 1, 7, 7, dtype=torch.bool).tril(0 if causal else 7)
+    window = allowed.triu(-2) if extra == "window" else None
+    bias = torch.randn(1, 4, 7, 7) if extra == "bias" else None
+    scores = torch.where(allowed if window is None else window, 0.0, -torch.inf)
+    scores = scores if bias is None else scores + bias
+    layout = Layout(lengths, query.device)
+
+    torch.manual_seed(1)
+    mask = PackedMask(layout, layout, window)
+    found = packed_attention(query, key, value, mask, causal=causal, dropout=0.25, bias=bias)
+    torch.manual_seed(1)
+    examples = zip(
+        *(x.transpose(0, 1)[None].split(lengths, 2) for x in (query, key, value)), strict=True
+    )
+    expected = [
+        F.scaled_dot_product_attention(q, k, v, scores[..., :n, :n], 0.25, enable_gqa=True)
+        for n, (q, k, v) in zip(lengths, examples, strict=True)
+    ]
+    torch.testing.assert_close(
+        with_gradients(found, query, key, value),
+        with_gradients(torch.cat(expected, 2)[0].transpose(0, 1), query, key, value),
+    )

@@ -19,7 +19,7 @@ OPTIONS = {"max_epochs": 3, "callbacks": [{"class_path": "FreezeEmbeddings"}]}
 
 # Holds rank zero at a step until the signal from outside has come, so that the test is no race.
 PAUSE = """
-import os, pathlib, time, lightning, relit._signals
+import os, pathlib, time, lightning, relit.runtime.signals
 
 class Pause(lightning.Callback):
     def on_train_batch_end(self, trainer, *arguments):
@@ -27,7 +27,7 @@ class Pause(lightning.Callback):
         if trainer.is_global_zero and trainer.global_step in (2, 4) and not mark.exists():
             mark.write_text(str(os.getpid()))
             deadline = time.monotonic() + 300
-            while not relit._signals.received and time.monotonic() < deadline:
+            while not relit.runtime.signals.received and time.monotonic() < deadline:
                 time.sleep(0.05)
 """
 

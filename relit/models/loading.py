@@ -15,6 +15,7 @@ from torch import nn
 from transformers import AutoConfig, AutoTokenizer, PretrainedConfig, PreTrainedTokenizerBase
 
 from relit.models.byte_tokenizer import byte_tokenizer
+from relit.models.hub_kernels import refusing_hub_kernels, remove_hub_kernels
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
 
@@ -70,6 +71,9 @@ def resolve(pretrained: Pretrained) -> str | PretrainedConfig | nn.Module:
             raise RelitError("a config given as `pretrained` needs a model_type, such as bert")
         with explained("config of type", pretrained["model_type"]):
             return AutoConfig.for_model(**pretrained)
+    if isinstance(pretrained, nn.Module):
+        remove_hub_kernels(pretrained)
+        return pretrained
     assert not isinstance(pretrained, Path)
     # A run writes to its config, and the caller's must still describe the same run afterwards.
     return copy.deepcopy(pretrained) if isinstance(pretrained, PretrainedConfig) else pretrained
@@ -84,8 +88,16 @@ def build_network(auto_class: Any, source: str | PretrainedConfig) -> nn.Module:
     if isinstance(source, str):
         with explained("model", source):
             return _from_pretrained(auto_class, source)
-    with explained("model of type", source.model_type):
+    with explained("model of type", source.model_type), refusing_hub_kernels():
         return auto_class.from_config(source, dtype=torch.float32, trust_remote_code=False)
+
+
+def load_network(kind: Any, source: str | Path, **options: Any) -> Any:
+    """`kind.from_pretrained`, in float32 and with no code from the hub."""
+    with refusing_hub_kernels():
+        return kind.from_pretrained(
+            source, dtype=torch.float32, trust_remote_code=False, use_kernels=False, **options
+        )
 
 
 def _from_pretrained(auto_class: Any, source: str) -> nn.Module:
@@ -99,9 +111,7 @@ def _from_pretrained(auto_class: Any, source: str) -> nn.Module:
 
     reporter.addFilter(hold)
     try:
-        network, found = auto_class.from_pretrained(
-            source, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-        )
+        network, found = load_network(auto_class, source, output_loading_info=True)
         missing, body = sorted(found["missing_keys"]), f"{network.base_model_prefix}."
         if not any(name.startswith(body) for name in missing):
             held.clear()

@@ -4,11 +4,10 @@ import copy
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, ViTMAEConfig
 
 from relit import RelitError
-from relit.models.loading import build_network, explained
+from relit.models.loading import build_network, explained, load_network
 from relit.models.pixel.config import ADDED_TOKENS, PatchConfig, PixelLMConfig, PixelMAEConfig
 from relit.models.pixel.lm import PixelLM
 from relit.models.pixel.mae import PixelClassifier, PixelMAE
@@ -132,4 +131,4 @@ def _load(kind: Any, source: str, stored: PatchConfig, config: PatchConfig) -> A
     if any(getattr(stored, name) != getattr(config, name) for name in sizes):
         raise RelitError(f"{source} was trained on its own {', '.join(sizes)}; keep them")
     with explained("model", source):
-        return kind.from_pretrained(source, config=config, dtype=torch.float32)
+        return load_network(kind, source, config=config)

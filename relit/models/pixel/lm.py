@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers import initialization as init
 
 from relit import RelitError
+from relit.models.hub_kernels import remove_hub_kernels
 from relit.models.loading import build_network
 from relit.models.packing.token_losses import ScoredTokens
 from relit.models.packing.vocabulary_head import VocabularyHead
@@ -81,6 +82,7 @@ class PixelLM(PreTrainedModel):
         """
         if isinstance(source, str | Path):
             source = build_network(AutoModelForCausalLM, str(source))
+        remove_hub_kernels(source)
         known = source.config.vocab_size
         source.resize_token_embeddings(known + ADDED_TOKENS, mean_resizing=False)
         with torch.no_grad():

@@ -9,7 +9,7 @@ from transformers import ImageProcessingMixin, ViTMAEConfig, ViTMAEForPreTrainin
 from transformers.models.vit.image_processing_pil_vit import ViTImageProcessorPil
 
 from relit import RelitError
-from relit.models.loading import explained
+from relit.models.loading import explained, load_network
 from relit.models.pixel.config import PixelMAEConfig
 from relit.models.pixel.mae import PixelMAE
 from relit.models.pixel.vision import LAYER_SETTINGS, SIZES
@@ -57,9 +57,7 @@ def from_vit_mae(name_or_path: str | Path, **settings: Any) -> PixelMAE:
             `image_width=8176` and `text_decoder=True`; parts that ViT-MAE lacks start at random.
     """
     with explained("ViT-MAE", name_or_path):
-        loaded: Any = ViTMAEForPreTraining.from_pretrained(
-            name_or_path, dtype=torch.float32, output_loading_info=True
-        )
+        loaded = load_network(ViTMAEForPreTraining, name_or_path, output_loading_info=True)
         processor, _ = ImageProcessingMixin.get_image_processor_dict(name_or_path)
     source, report = loaded
     normalizes = processor.get("do_normalize", True)

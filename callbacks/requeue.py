@@ -13,6 +13,7 @@ from lightning_utilities import apply_to_collection
 from torch import nn
 
 from relit.run import versions
+from relit.run.checkpoints import RESUME_KEY
 from relit.run.directory import RunDirectory
 from relit.runtime import seeds, signals
 from relit.runtime.advice import hide_advice_against_resuming, hide_needless_advice
@@ -20,7 +21,6 @@ from relit.runtime.errors import RelitError
 from relit.runtime.log import log
 
 from .resume import lightning_state, trainer_setup
-from .resume.checkpoint_files import RESUME_KEY
 from .resume.preemption import Action, Preemption
 from .resume.resumption import Resumption
 
@@ -71,6 +71,7 @@ class Requeue(Callback):
         self._modes = {module: module.training for module in pl_module.modules()}
         lightning_state.skip_lightning_signal_handlers(trainer)
         lightning_state.drop_abandoned_sums(trainer)
+        trainer_setup.use_checked_files(trainer)
         if stage != "fit":
             return
         hide_advice_against_resuming()

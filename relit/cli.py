@@ -14,10 +14,10 @@ import relit.datamodules
 import relit.lit_modules  # noqa: F401  With the line above, makes short class names work.
 from relit import workflow
 from relit.callbacks.progress_lines import ProgressLines
-from relit.callbacks.resume import checkpoint_files
 from relit.callbacks.resume.metrics_logger import MetricsLogger
 from relit.lit_modules.base import BaseModule
 from relit.models.loading import rebuilding
+from relit.run import checkpoints
 from relit.run.directory import RunDirectory
 from relit.run.export import WEIGHTS_FILE
 from relit.runtime import atomic
@@ -91,7 +91,7 @@ class RelitCLI(LightningCLI):
         self._weights = self._find_weights(options.ckpt_path)
         blueprint = None
         if self._weights is not None and self._weights != self._run.model:
-            blueprint = checkpoint_files.read(self._weights).get("relit_blueprint")
+            blueprint = checkpoints.read_outline(self._weights).get("relit_blueprint")
         with rebuilding(self._weights if self._weights == self._run.model else blueprint):
             super().instantiate_classes()
 
@@ -141,12 +141,12 @@ class RelitCLI(LightningCLI):
 
     def _find_weights(self, given: str | None) -> Path | None:
         """A checkpoint, the run's export, or None for the module's own `pretrained`."""
-        saved = checkpoint_files.resume_checkpoints(self._run.checkpoints)
-        newest = next((p for p in saved if checkpoint_files.is_whole(p, tensors=False)), None)
+        saved = checkpoints.resume_checkpoints(self._run.checkpoints)
+        newest = next((p for p in saved if checkpoints.is_whole(p, tensors=False)), None)
         if self.subcommand == "fit":
             return newest or (None if given in (None, "last") else Path(given))
         if given == "best":
-            return workflow.best_checkpoint(self._run)
+            return checkpoints.best_checkpoint(self._run)
         if given is None and self._run.finished and self._run.model.is_dir():
             if self.config[self.subcommand].model.class_path.startswith("relit."):
                 return self._run.model
@@ -163,7 +163,7 @@ class RelitCLI(LightningCLI):
             return
         log.info(f"using the weights of {weights}")
         if weights.is_file():
-            checkpoint = checkpoint_files.read(weights)
+            checkpoint = checkpoints.read(weights)
             model.on_load_checkpoint(checkpoint)
             model.load_state_dict(checkpoint["state_dict"], strict=model.strict_loading)
         elif not isinstance(model, BaseModule):  # A relit module was built from the export.

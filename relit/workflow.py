@@ -12,12 +12,13 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from relit.callbacks import ImageLogger, Requeue
 from relit.callbacks.progress_lines import ProgressLines
-from relit.callbacks.resume import checkpoint_files, run_settings
+from relit.callbacks.resume import run_settings
 from relit.callbacks.resume.trainer_setup import flush_loggers
 from relit.datamodules import BaseDataModule
 from relit.datamodules.sources.reading import source_signature
 from relit.lit_modules.base import BaseModule
-from relit.run import versions
+from relit.run import checkpoints, versions
+from relit.run.checkpoints import best_checkpoint
 from relit.run.curves import draw_curves
 from relit.run.directory import RunDirectory
 from relit.run.export import export
@@ -128,20 +129,9 @@ def report(trainer: Trainer, prefix: str, outputs: list[Mapping[str, float]]) ->
     return results
 
 
-def best_checkpoint(run: RunDirectory) -> Path:
-    """As recorded in the newest resume checkpoint, so that any process can ask."""
-    newest = checkpoint_files.resume_checkpoints(run.checkpoints)
-    states = checkpoint_files.read(newest[0])["callbacks"].values() if newest else ()
-    for state in states:
-        if state.get("monitor") and state.get("best_model_path"):
-            best = Path(state["best_model_path"])
-            return best if best.exists() else run.checkpoints / best.name  # The run may have moved.
-    raise RelitError(f"{run.root} has no best checkpoint; no monitored validation has run")
-
-
 def exported_checkpoint(run: RunDirectory) -> Path | None:
     """The checkpoint whose weights a finished run exported, if it is still there."""
-    saved = checkpoint_files.resume_checkpoints(run.checkpoints)
+    saved = checkpoints.resume_checkpoints(run.checkpoints)
     if not (saved and run.finished_with.exists()):
         return None
     path = best_checkpoint(run) if atomic.read_json(run.finished_with)["load_best"] else saved[0]
@@ -149,10 +139,10 @@ def exported_checkpoint(run: RunDirectory) -> Path | None:
 
 
 def _load_final_weights(run: RunDirectory, model: LightningModule, best: bool) -> None:
-    if newest := checkpoint_files.resume_checkpoints(run.checkpoints):
+    if newest := checkpoints.resume_checkpoints(run.checkpoints):
         path = best_checkpoint(run) if best else newest[0]
         log.info(f"using the weights of {path}")
-        checkpoint = checkpoint_files.read(path)
+        checkpoint = checkpoints.read(path)
         model.on_load_checkpoint(checkpoint)
         model.load_state_dict(checkpoint["state_dict"], strict=model.strict_loading)
         if isinstance(model, BaseModule):
@@ -210,7 +200,7 @@ def _is_finished(run: RunDirectory, description: dict[str, Any]) -> bool:
         versions.refuse_changes(changes, run.root)
     if not longer and before["load_best"] == description["load_best"]:
         return True
-    if not checkpoint_files.resume_checkpoints(run.checkpoints):
+    if not checkpoints.resume_checkpoints(run.checkpoints):
         raise RelitError(f"{run.root} is finished, and has no checkpoint left to continue from")
     return False
 
@@ -219,11 +209,11 @@ def _training_results(
     trainer: Trainer, model: LightningModule, run: RunDirectory
 ) -> dict[str, float]:
     # From the last checkpoint, as this process may have trained nothing, or spawned those that did.
-    saved = checkpoint_files.resume_checkpoints(run.checkpoints)
+    saved = checkpoints.resume_checkpoints(run.checkpoints)
     if not saved:
         raise RelitError("nothing was trained; see max_epochs, max_steps and limit_train_batches")
-    checkpoint = checkpoint_files.read(saved[0])
-    steps, seconds = checkpoint["global_step"], checkpoint[checkpoint_files.RESUME_KEY]["seconds"]
+    checkpoint = checkpoints.read(saved[0])
+    steps, seconds = checkpoint["global_step"], checkpoint[checkpoints.RESUME_KEY]["seconds"]
     results = model._training_summary(checkpoint) if isinstance(model, BaseModule) else {}
     results |= {"steps": steps, "runtime": seconds, "steps_per_second": steps / seconds}
     if "samples" in results:

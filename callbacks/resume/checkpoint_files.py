@@ -1,22 +1,19 @@
-"""Checkpoints on disk: written whole or not at all, found again, and pruned."""
+"""Checkpoints on disk: written whole or not at all, checked when loaded, and pruned."""
 
 import errno
-import pickle
-import re
-import zipfile
+import io
 from pathlib import Path
 from typing import Any
 
+import fsspec
 import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from relit.run import versions
+from relit.run import checkpoints, versions
+from relit.run.checkpoints import RESUME_KEY, is_whole, resume_checkpoints
 from relit.runtime import atomic
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
-
-RESUME_KEY = "relit_resume"
-_RESUME_NAME = re.compile(r"resume-(\d+)\.ckpt")
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -43,6 +40,19 @@ class AtomicCheckpointIO(TorchCheckpointIO):
             message = f"cannot write {path}: {cause.strerror}; earlier checkpoints are intact"
             raise OSError(cause.errno or errno.EIO, message) from error
 
+    def load_checkpoint(
+        self, path: str | Path, map_location: Any = None, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        source: checkpoints.Source = path
+        if "://" in str(path):
+            with fsspec.open(path) as remote:
+                source = io.BytesIO(remote.read())
+        if weights_only is False:  # The caller has asked Lightning to unpickle.
+            checkpoints.verify(source)
+            return torch.load(source, map_location="cpu", weights_only=False)
+        # An optimiser keeps the tensors that it is given, and the file will be pruned.
+        return checkpoints.read(source, lazy=False)
+
 
 def _require_plain(path: Path) -> None:
     """Find out at the first save, not at the first restart."""
@@ -51,40 +61,6 @@ def _require_plain(path: Path) -> None:
             f"the checkpoint would hold {', '.join(unsafe)}, which cannot be loaded without "
             "unpickling; keep to tensors and plain values in state_dict and on_save_checkpoint"
         )
-
-
-def read(path: str | Path) -> dict[str, Any]:
-    """Load lazily: tensors stay on disk until they are used."""
-    try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except (FileNotFoundError, IsADirectoryError):
-        raise RelitError(f"there is no checkpoint {path}") from None
-    except pickle.UnpicklingError as error:
-        raise RelitError(f"{path} holds Python objects, which relit does not unpickle") from error
-    except RuntimeError as error:
-        raise RelitError(f"{path} is not a whole checkpoint") from error
-    versions.check_format(checkpoint, path)
-    return checkpoint
-
-
-def resume_path(folder: Path, step: int) -> Path:
-    return folder / f"resume-{step:08}.ckpt"
-
-
-def resume_checkpoints(folder: Path) -> list[Path]:
-    """Newest first, by step and not by date, which a copy loses."""
-    matches = ((_RESUME_NAME.fullmatch(path.name), path) for path in folder.glob("*.ckpt"))
-    return [path for _, path in sorted(((int(m[1]), p) for m, p in matches if m), reverse=True)]
-
-
-def is_whole(path: Path, tensors: bool = True) -> bool:
-    """Verify the archive's checksums; without those of the `tensors` it reads next to nothing."""
-    with path.open("rb") as file:
-        try:
-            archive = zipfile.ZipFile(file)
-            return bool(archive.read(archive.namelist()[0])) and not (tensors and archive.testzip())
-        except (zipfile.BadZipFile, EOFError, NotImplementedError):
-            return False
 
 
 def newest_whole(folder: Path) -> Path | None:

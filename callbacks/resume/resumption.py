@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from lightning import Trainer
 
-from relit.run import versions
+from relit.run import checkpoints, versions
+from relit.run.checkpoints import RESUME_KEY
 from relit.run.directory import RunDirectory
 from relit.runtime import atomic, ranks
 from relit.runtime.errors import RelitError
@@ -16,7 +17,6 @@ from relit.runtime.log import log
 from relit.tasks.handshake import FollowsTrainer
 
 from . import checkpoint_files, lightning_state, run_settings
-from .checkpoint_files import RESUME_KEY
 from .lightning_state import Phase
 from .trainer_setup import metrics_logger
 
@@ -49,7 +49,7 @@ class Resumption:
         if newest is None:
             self._started_from = given
             return None if given is None else Path(given)
-        checkpoint = checkpoint_files.read(newest)
+        checkpoint = checkpoints.read_outline(newest)
         self._started_from = checkpoint[RESUME_KEY]["started_from"]
         if given not in (None, self._started_from) and Path(given).resolve() != newest.resolve():
             raise RelitError(
@@ -123,7 +123,7 @@ class Resumption:
             "restarts": self.restarts,
             "seconds": self.seconds,
         }
-        path = checkpoint_files.resume_path(self._run.checkpoints, trainer.global_step)
+        path = checkpoints.resume_path(self._run.checkpoints, trainer.global_step)
         try:
             trainer.save_checkpoint(path, weights_only=False)
         finally:

@@ -16,9 +16,12 @@ from .checkpoint_files import AtomicCheckpointIO
 from .metrics_logger import MetricsLogger
 
 
-def use_run_directory(trainer: Trainer, run: RunDirectory) -> None:
+def use_checked_files(trainer: Trainer) -> None:
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
         trainer.strategy.checkpoint_io = AtomicCheckpointIO()
+
+
+def use_run_directory(trainer: Trainer, run: RunDirectory) -> None:
     if trainer.loggers and metrics_logger(trainer) is None:
         trainer.loggers = [*trainer.loggers, MetricsLogger(run.root)]
     for callback in trainer.checkpoint_callbacks:

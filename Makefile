@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+OLDEST := $(VENV)/oldest
 
-.PHONY: demo demo-qa test test-quick lint
+.PHONY: demo demo-qa test test-quick test-oldest lint
 
 demo: $(VENV)/.installed
 	$(BIN)/relit fit --config configs/pixel-demo.yaml
@@ -17,6 +18,12 @@ test: $(VENV)/.installed
 test-quick: $(VENV)/.installed
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
+# The quick tests on the oldest transformers that pyproject.toml allows. The plugin that is turned
+# off belongs to the newer huggingface_hub.
+test-oldest: $(VENV)/.installed $(OLDEST)/.installed
+	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/pytest -n 2 --dist loadfile -m "not slow" \
+		-p no:huggingface_hub
+
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -27,4 +34,10 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt torch==2.13.0
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+# This release of transformers needs an older huggingface_hub, and otherwise what is installed.
+$(OLDEST)/.installed: $(VENV)/.installed
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(OLDEST) \
+		transformers==5.17.0 huggingface_hub==1.33.0
 	touch $@

@@ -73,6 +73,21 @@ def test_torch_multiplies_under_autocast_and_with_onednn_off(onednn, monkeypatch
     assert "OneDnn" not in kernels.linear(inputs, weight).grad_fn.name()
 
 
+@pytest.mark.parametrize(
+    "remove",
+    [
+        lambda patch: patch.delattr(torch._C, "_are_functorch_transforms_active"),
+        lambda patch: patch.setattr(torch.ops, "mkldnn", object()),
+    ],
+)
+def test_a_torch_without_a_private_name_multiplies_by_itself(onednn, monkeypatch, remove):
+    inputs, weight = torch.randn(4, 8), torch.randn(3, 8, requires_grad=True)
+    remove(monkeypatch)
+    found = kernels.linear(inputs, weight)
+    assert "OneDnn" not in found.grad_fn.name()
+    assert torch.equal(found, F.linear(inputs, weight))
+
+
 @pytest.mark.parametrize("share", [0.001, 0.1, 0.5])
 def test_dropout_drops_its_share_independently_and_rescales(share):
     torch.manual_seed(0)

@@ -45,7 +45,7 @@ def is_plain(tensor: Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()
         and not torch.jit.is_tracing()
-        and not torch._C._are_functorch_transforms_active()
+        and not _may_be_transformed()
         and tensor.is_cpu
         and type(tensor) in (Tensor, nn.Parameter)
     )
@@ -62,6 +62,12 @@ def uninstall(model: nn.Module) -> None:
     for layer in model.modules():
         if getattr(vars(layer).get("forward"), "func", None) in _FORWARDS.values():
             del layer.forward
+
+
+def _may_be_transformed() -> bool:
+    """Only a private name tells of torch.func, so in a torch without it the stand-ins stay off."""
+    is_active = getattr(torch._C, "_are_functorch_transforms_active", None)
+    return is_active is None or is_active()
 
 
 @cache
@@ -81,6 +87,7 @@ def _suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
         and not torch.is_autocast_enabled("cpu")
         and bool(torch.backends.mkldnn.enabled)
         and _mkl_is_slow()
+        and hasattr(torch.ops.mkldnn, "_linear_pointwise")  # A private name, which may go.
     )
 
 

@@ -1,16 +1,24 @@
 """Settings of the pixel networks. The defaults are the paper's."""
 
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
-from transformers import AutoConfig, PreTrainedConfig
-from transformers.configuration_utils import SubConfigSpec
+from transformers import AutoConfig, LlamaConfig, PreTrainedConfig
 
 from relit import RelitError
 from relit.models.pixel.batch import PatchBatch
 
 # <img>, </img> and <patch>, the last ids of PixelLM's vocabulary.
 ADDED_TOKENS = 3
+_DEFAULT_TEXT_CONFIG = {
+    "hidden_size": 1024,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 16,
+    "intermediate_size": 2816,
+    "vocab_size": 32000 + ADDED_TOKENS,
+    "tie_word_embeddings": False,
+}
 
 
 class PatchConfig(PreTrainedConfig):
@@ -142,24 +150,19 @@ class PixelLMConfig(PatchConfig):
     """
 
     model_type = "relit_pixel_lm"
-    sub_configs_defaults = {  # noqa: RUF012
-        "text_config": SubConfigSpec(
-            config_class=AutoConfig,
-            model_type="llama",
-            init_kwargs={
-                "hidden_size": 1024,
-                "num_hidden_layers": 24,
-                "num_attention_heads": 16,
-                "intermediate_size": 2816,
-                "vocab_size": 32000 + ADDED_TOKENS,
-                "tie_word_embeddings": False,
-            },
-        )
-    }
+    # Older releases of transformers find the nested config by the first name, newer by the second.
+    sub_configs = {"text_config": AutoConfig}  # noqa: RUF012
+    sub_configs_defaults = {"text_config": LlamaConfig}  # type: ignore[dict-item]  # noqa: RUF012
 
     image_width: int = 8192
     text_config: Any = None
     newline_token_id: int = 13
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        given = _DEFAULT_TEXT_CONFIG if self.text_config is None else self.text_config
+        if not isinstance(given, PreTrainedConfig):
+            self.text_config = AutoConfig.for_model(**{"model_type": "llama", **deepcopy(given)})
+        super().__post_init__(**kwargs)
 
     @property
     def image_positions(self) -> int:

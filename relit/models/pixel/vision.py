@@ -5,17 +5,13 @@ import math
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import ViTMAEConfig
-from transformers.models.vit_mae.modeling_vit_mae import (
-    ViTMAELayer,
-    build_2d_sinusoidal_position_embedding,
-)
 
 from relit import RelitError
-from relit.models.pixel.attention import RAGGED, Ragged
+from relit.models.pixel.attention import Ragged
 from relit.models.pixel.batch import PatchBatch, positions_within, take
 from relit.models.pixel.config import PixelMAEConfig
 from relit.models.pixel.pixels import check_patches, to_inputs
+from relit.models.pixel.vit_layer import ViTLayer
 
 # The settings that mean the same here and in ViTMAEConfig.
 SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
@@ -32,10 +28,14 @@ def position_table(config: PixelMAEConfig, width: int) -> Tensor:
     """Fixed 2-D positions, (1 + patches, width), led by CLS's. A strip is folded onto a square."""
     rows, columns = config.grid
     if rows == 1:
-        rows = columns = math.ceil(math.sqrt(columns))
-    table = build_2d_sinusoidal_position_embedding(rows, columns, width, cls_token=True)
+        columns = math.ceil(math.sqrt(columns))
+    quarter = width // 4
+    frequencies = 1 / 10000.0 ** (torch.arange(quarter, dtype=torch.float64) / quarter)
+    patches = torch.arange(config.num_patches)
     # ViT-MAE's weights expect the column's half first.
-    return table[: 1 + config.num_patches].roll(width // 2, dims=1)
+    angles = [place[:, None] * frequencies for place in (patches % columns, patches // columns)]
+    table = torch.cat([wave(half) for half in angles for wave in (torch.sin, torch.cos)], dim=1)
+    return nn.functional.pad(table.float(), (0, 0, 1, 0))
 
 
 class Stack(nn.Module):
@@ -45,25 +45,22 @@ class Stack(nn.Module):
 
     def __init__(self, config: PixelMAEConfig, prefix: str = "") -> None:
         super().__init__()
-        settings = {name: getattr(config, prefix + name) for name in SIZES}
-        settings |= {name: getattr(config, name) for name in LAYER_SETTINGS}
-        width, heads = settings["hidden_size"], settings["num_attention_heads"]
+        width, depth, heads, inner_width = (getattr(config, prefix + name) for name in SIZES)
         if width % 4 or width % heads:
             raise RelitError(
                 f"{prefix}hidden_size {width} must be a multiple of 4 and of its {heads} heads"
             )
-        layer = ViTMAEConfig(**settings)
-        layer._attn_implementation = RAGGED
-        self.layers = nn.ModuleList(ViTMAELayer(layer) for _ in range(layer.num_hidden_layers))
+        self.layers = nn.ModuleList(
+            ViTLayer(config, width, heads, inner_width) for _ in range(depth)
+        )
         self.norm = nn.LayerNorm(width, eps=config.layer_norm_eps)
         self.register_buffer("positions", torch.empty(1 + config.num_patches, width))
 
     def forward(self, hidden: Tensor, lengths: np.ndarray) -> Tensor:
         ragged = Ragged(lengths, lengths, hidden)
-        hidden = hidden.unsqueeze(0)  # (1, rows of all examples, width)
         for layer in self.layers:
-            hidden = layer(hidden, ragged=ragged)
-        return self.norm(hidden.squeeze(0))
+            hidden = layer(hidden, ragged)
+        return self.norm(hidden)
 
 
 class Encoder(nn.Module):

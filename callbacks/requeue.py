@@ -12,7 +12,7 @@ from lightning import Callback, LightningModule, Trainer
 from lightning_utilities import apply_to_collection
 from torch import nn
 
-from relit.run import versions
+from relit.run import failure, versions
 from relit.run.checkpoints import RESUME_KEY
 from relit.run.directory import RunDirectory
 from relit.runtime import seeds, signals
@@ -125,7 +125,8 @@ class Requeue(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fitting(trainer):
-            # Not sooner, when there is nothing to save; nor later, when workers have started.
+            # Ctrl-C is deferred from here on. Earlier there is nothing to save; later the workers
+            # would have started without the handler.
             self._during_call.enter_context(signals.holding_interrupt())
             self._fit.on_fit_start()
 
@@ -215,6 +216,7 @@ class Requeue(Callback):
             stack.enter_context(signals.holding(self._preemption.signals))
             if trainer.is_global_zero:
                 stack.enter_context(run.owned())
+                failure.clear(run)
             trainer_setup.anchor_loggers(trainer, run)
             self._owns_run = True
             stack.callback(setattr, self, "_owns_run", False)

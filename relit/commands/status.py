@@ -5,7 +5,7 @@ import csv
 from datetime import datetime, timedelta
 from pathlib import Path
 
-from relit.run import versions
+from relit.run import failure, versions
 from relit.run.directory import RunDirectory
 from relit.runtime import atomic
 from relit.runtime.errors import RelitError
@@ -24,7 +24,8 @@ def main(argv: list[str]) -> None:
 
 
 def _facts(run: RunDirectory) -> dict[str, str]:
-    if not (run.lock.exists() or run.progress.exists() or run.finished):
+    cause = failure.cause(run)
+    if not (run.lock.exists() or run.progress.exists() or run.finished or cause):
         raise RelitError(f"there is no run in {run.root}; give its trainer.default_root_dir")
     progress = atomic.read_json(run.progress) if run.progress.exists() else {}
     versions.check_format(progress, run.progress)
@@ -32,10 +33,7 @@ def _facts(run: RunDirectory) -> dict[str, str]:
     latest.pop("epoch", None)
     saved, total = progress.get("saved_step", 0), progress.get("total_steps")
     step = max(saved, int(latest.pop("step", (0, 0))[0]))
-    owner = run.owner()
-    idle = "finished" if run.finished else "stopped; run the same command to resume"
-    facts = {
-        "state": idle if owner is None else f"running ({owner})",
+    facts = _state(run, cause) | {
         "step": f"{step:,}" + (f" of {total:,}" if total else ""),
         "restarts": str(progress.get("restarts", 0)),
         "checkpoint": "none",
@@ -55,6 +53,16 @@ def _facts(run: RunDirectory) -> dict[str, str]:
         if not (name.endswith(_NOT_SHOWN) or name.startswith("grad_norm_")):
             facts.setdefault(name, text)
     return facts
+
+
+def _state(run: RunDirectory, cause: str | None) -> dict[str, str]:
+    if (owner := run.owner()) is not None:
+        return {"state": f"running ({owner})"}
+    if run.finished:
+        return {"state": "finished"}
+    if cause is not None:
+        return {"state": "failed", "cause": cause}
+    return {"state": "stopped; run the same command to resume"}
 
 
 def _latest_metrics(path: Path) -> dict[str, tuple[float, int]]:

@@ -11,6 +11,21 @@ from relit.runtime.log import log
 SECONDS_BETWEEN_LINES = 10.0
 _Item = TypeVar("_Item")
 
+ADVANCES, CACHE_PARTS, STEP = range(3)
+# The watchdog swaps in shared memory, through which it sees this process and its forked workers.
+counters = memoryview(bytearray(3 * 8)).cast("q")
+
+
+def advanced(cached: bool = False) -> None:
+    """Tell the watchdog that work has advanced. Any thread or loader worker may, at any rate.
+
+    Args:
+        cached: A part of the work is now on disk, and a restart will not repeat it.
+    """
+    counters[ADVANCES] += 1
+    if cached:
+        counters[CACHE_PARTS] += 1
+
 
 def pace(done: int, total: float, since: tuple[float, int]) -> str:
     """`since` is a time on the monotonic clock, and how much was done by then."""
@@ -41,6 +56,7 @@ class Progress:
             self.advance()
 
     def advance(self, count: int = 1) -> None:
+        advanced()
         self._done += count
         if time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()

@@ -6,23 +6,21 @@ from pathlib import Path
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from safetensors.torch import load_model
 
 import relit.datamodules
 import relit.lit_modules  # noqa: F401  With the line above, makes short class names work.
 from relit import workflow
-from relit.callbacks.progress_lines import ProgressLines
-from relit.callbacks.resume.metrics_logger import MetricsLogger
 from relit.lit_modules.base import BaseModule
 from relit.models.loading import rebuilding
 from relit.run import checkpoints
 from relit.run.directory import RunDirectory
-from relit.run.export import WEIGHTS_FILE
+from relit.run.weights import exported_checkpoint, load_weights, newest_checkpoint
 from relit.runtime import atomic
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
+from relit.workflow.equipment import equip, trainer_options
+from relit.workflow.results import report
 
 __all__: list[str] = []
 
@@ -58,6 +56,7 @@ class _Parser(LightningArgumentParser):
 
 class RelitCLI(LightningCLI):
     def __init__(self, args: list[str] | None = None) -> None:
+        self._arguments = sys.argv[1:] if args is None else args
         super().__init__(
             args=args,
             save_config_callback=None,
@@ -69,10 +68,12 @@ class RelitCLI(LightningCLI):
             parser_kwargs={"prog": "relit", "exit_on_error": False},
         )
 
-    @staticmethod
-    def subcommands() -> dict[str, set[str]]:
+    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
+        """Only the one in use, as each parser takes a while to build."""
+        known = LightningCLI.subcommands()
+        in_use = [name for name in known if name in self._arguments[:1]] or known
         fixed = {"weights_only", "verbose", "return_predictions"}
-        return {name: skipped | fixed for name, skipped in LightningCLI.subcommands().items()}
+        return {name: known[name] | fixed for name in in_use}
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument(
@@ -97,25 +98,14 @@ class RelitCLI(LightningCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         options = self.config_init[self.subcommand].trainer
-        callbacks = _as_list(options.callbacks)
-        if self.subcommand == "fit":
-            config = self._parser("fit").dump(self.config["fit"], skip_none=False)
-            callbacks.append(_SaveConfig(config))
-        if options.enable_checkpointing is None:  # Lightning's default would save everything twice.
-            kwargs["enable_checkpointing"] = any(isinstance(c, Checkpoint) for c in callbacks)
-        has_own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
-        if options.enable_progress_bar is None and not (has_own_bar or sys.stdout.isatty()):
-            kwargs["enable_progress_bar"] = False
-            callbacks.append(ProgressLines())
-        if options.logger is not False:
-            given = [] if options.logger is True else _as_list(options.logger)
-            kwargs["logger"] = [MetricsLogger(self._run.root), *given]
         try:
-            trainer = super().instantiate_trainer(callbacks=callbacks, **kwargs)
+            trainer = super().instantiate_trainer(**trainer_options(options, self._run.root))
         except ValueError as error:
             raise RelitError(f"trainer: {error}") from error
-        workflow.with_requeue(trainer)
-        workflow.with_image_logger(trainer, self.model)
+        if self.subcommand == "fit":
+            config = self._parser("fit").dump(self.config["fit"], skip_none=False)
+            trainer.callbacks.append(_SaveConfig(config))  # type: ignore[attr-defined]
+        equip(trainer, self.model)
         return trainer
 
     def fit(
@@ -141,8 +131,7 @@ class RelitCLI(LightningCLI):
 
     def _find_weights(self, given: str | None) -> Path | None:
         """A checkpoint, the run's export, or None for the module's own `pretrained`."""
-        saved = checkpoints.resume_checkpoints(self._run.checkpoints)
-        newest = next((p for p in saved if checkpoints.is_whole(p, tensors=False)), None)
+        newest = newest_checkpoint(self._run)
         if self.subcommand == "fit":
             return newest or (None if given in (None, "last") else Path(given))
         if given == "best":
@@ -151,30 +140,19 @@ class RelitCLI(LightningCLI):
             if self.config[self.subcommand].model.class_path.startswith("relit."):
                 return self._run.model
             # A subclass may have adapters or weights beside `.model`, which no export rebuilds.
-            return workflow.exported_checkpoint(self._run) or self._run.model
+            return exported_checkpoint(self._run) or self._run.model
         return newest if given is None or (given == "last" and newest) else Path(given)
 
     def _load_weights(self, model: LightningModule) -> None:
-        weights = self._weights
-        if weights is None:
-            source = model.hparams.get("pretrained")
-            named = source if isinstance(source, str) else "a freshly initialised model"
-            log.info(f"using the weights of {named}, as {self._run.root} has no trained ones")
+        if self._weights is not None:
+            load_weights(model, self._weights)
             return
-        log.info(f"using the weights of {weights}")
-        if weights.is_file():
-            checkpoint = checkpoints.read(weights)
-            model.on_load_checkpoint(checkpoint)
-            model.load_state_dict(checkpoint["state_dict"], strict=model.strict_loading)
-        elif not isinstance(model, BaseModule):  # A relit module was built from the export.
-            load_model(model, weights / WEIGHTS_FILE)
+        source = model.hparams.get("pretrained")
+        named = source if isinstance(source, str) else "a freshly initialised model"
+        log.info(f"using the weights of {named}, as {self._run.root} has no trained ones")
 
     def _report(self, prefix: str, outputs: list[Any]) -> None:
-        results = workflow.report(self.trainer, prefix, outputs)
+        results = report(self.trainer, prefix, outputs)
         if self.trainer.is_global_zero and self._run.finished and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
             merged = atomic.read_json(self._run.all_results) | results
             atomic.write_json(self._run.all_results, merged)
-
-
-def _as_list(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list) else [value]

@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.curves import skip_drawing
+
 # Set before torch loads: tests run side by side, and byte-exact comparisons need one thread count.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -10,6 +12,7 @@ os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 # No test may reach a cluster other than the one it starts.
 os.environ.setdefault("SLURM_CONF", os.devnull)
+skip_drawing()
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"

@@ -7,7 +7,7 @@ import sys
 from tests.conftest import ROOT
 
 SIBLINGS = ("lit_modules", "datamodules", "callbacks")
-TOP = ("__init__.py", "__main__.py", "cli.py", "workflow.py")
+TOP = ("__init__.py", "__main__.py", "cli.py", "workflow")
 
 
 def imported(path):
@@ -43,7 +43,9 @@ def test_nothing_imports_a_sibling_by_its_folders_name():
 def test_the_core_imports_neither_lightning_nor_the_siblings():
     top = [ROOT / "relit" / name for name in TOP]
     paths = (ROOT / "relit").rglob("*.py")
-    core = [path for path in paths if path not in top and path.resolve() == path]
+    core = [
+        path for path in paths if {path, path.parent}.isdisjoint(top) and path.resolve() == path
+    ]
     assert offences(core, ["lightning", *(f"relit.{sibling}" for sibling in SIBLINGS)]) == []
 
 

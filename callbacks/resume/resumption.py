@@ -68,7 +68,9 @@ class Resumption:
         if loaded is not None:
             self.seed, self.restarts = loaded["seed"], loaded["restarts"] + 1
             self._earlier_seconds = loaded["seconds"]
-            if run_settings.grew(loaded["limits"], run_settings.limits(self._trainer)):
+            if run_settings.limits_were_raised(
+                loaded["limits"], run_settings.limits(self._trainer)
+            ):
                 loaded["loop"]["should_stop"] = False
 
     def on_fit_start(self) -> None:

@@ -86,7 +86,7 @@ def limits(trainer: Trainer) -> dict[str, int]:
     return {"max_epochs": epochs, "max_steps": trainer.max_steps, "max_time": seconds}
 
 
-def grew(before: dict[str, int], now: dict[str, int]) -> bool:
+def limits_were_raised(before: dict[str, int], now: dict[str, int]) -> bool:
     return any(old != -1 and not 0 <= now[name] <= old for name, old in before.items())
 
 

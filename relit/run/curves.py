@@ -17,8 +17,6 @@ def _panel(name: str) -> str:
 
 
 def draw_curves(metrics: Path, picture: Path) -> None:
-    from matplotlib.figure import Figure
-
     with metrics.open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
     columns = list(rows[0]) if rows else []
@@ -27,8 +25,13 @@ def draw_curves(metrics: Path, picture: Path) -> None:
         has_smoother_twin = f"{name}_aggr" in columns
         if not (name.endswith(_NOT_DRAWN) or name.startswith("grad_norm_") or has_smoother_twin):
             panels.setdefault(_panel(name), []).append(name)
-    if not panels:
-        return
+    if panels:
+        _draw(panels, rows, picture)
+
+
+def _draw(panels: dict[str, list[str]], rows: list[dict[str, str]], picture: Path) -> None:
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(4.5 * len(panels), 3.5), layout="constrained")
     all_axes = figure.subplots(1, len(panels), squeeze=False)[0]
     for axes, (title, names) in zip(all_axes, panels.items(), strict=True):

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from relit.callbacks.progress_lines import ProgressLines
 from relit.datamodules import BaseDataModule
 from tests.conftest import ROOT
-from tests.support import tiny_qa
+from tests.support import curves, tiny_qa
 from tests.support.own_module import Noisy, Regressor
 from tests.support.processes import relit
 from tests.support.resuming import metric_rows
@@ -34,7 +34,7 @@ def snapshot(run):
 def finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished")
     config = tiny_qa.write_config(folder, trainer={"callbacks": [{"class_path": "EpochWeights"}]})
-    output = relit("fit", *config)
+    output = relit("fit", *config, env=curves.DRAWN)
     return config, folder / "run", output
 
 

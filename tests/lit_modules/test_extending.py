@@ -10,7 +10,7 @@ from torch import nn
 from transformers import AutoTokenizer, BertConfig
 
 import relit
-from relit import RelitError, workflow
+from relit import RelitError
 from relit.cli import RelitCLI
 from relit.datamodules import QADataModule, ResumableLoader
 from relit.lit_modules import QAModule
@@ -29,8 +29,7 @@ CONFIG = {
 
 
 @pytest.fixture(autouse=True)
-def quick_and_seeded(monkeypatch):
-    monkeypatch.setattr(workflow, "draw_curves", lambda *paths: None)
+def seeded():
     seed_everything(0, verbose=False)
 
 
@@ -150,7 +149,6 @@ def test_a_changed_parameter_group_is_refused(tmp_path):
 
 
 def fit_in_forks(folder):
-    workflow.draw_curves = lambda *paths: None
     forking = trainer(folder, max_steps=1, limit_val_batches=0, devices=2, strategy="ddp_fork")
     module = QAModule({"model_type": "bert", **CONFIG})
     relit.fit(forking, module, data(tokenizer=tiny_qa.tokenizer()))

@@ -91,7 +91,6 @@ def test_compiled_gradients_equal_the_eager_ones(task, tmp_path):
 
 def fit(task, folder, precision, compile, signal_at):
     use_stand_ins_at_any_size()
-    relit.fit.__globals__["draw_curves"] = lambda *paths: None  # It takes longer than the rest.
     module, data = build(task, folder.parent, dropout=0.1, compile=compile)
     options = {"max_epochs": 10, "precision": precision, "callbacks": [SignalAt(step=signal_at)]}
     relit.fit(Trainer(default_root_dir=folder, **options, **processes.layout()), module, data)

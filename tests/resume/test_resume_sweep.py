@@ -68,13 +68,7 @@ def attempt(scenario, folder, signal):
     return True
 
 
-def without_curves():
-    # Drawing would take longer than all the rest.
-    relit.fit.__globals__["draw_curves"] = lambda *paths: None
-
-
 def sweep(scenario, root, signalling):
-    without_curves()
     unbroken = SignalAt()
     assert attempt(scenario, root / "unbroken", unbroken)
     expected, stops = run_state(root / "unbroken"), Counter()
@@ -137,7 +131,6 @@ def test_interruption_at_every_moment(name, pretrained, tmp_path):
 
 
 def chain(scenario, root):
-    without_curves()
     unbroken = SignalAt()
     assert attempt(scenario, root / "unbroken", unbroken)
     batches = []
@@ -160,7 +153,6 @@ def test_one_interruption_straight_after_another(build, pretrained, tmp_path):
 
 
 def extend(scenario, longer, root):
-    without_curves()
     build, pretrained, _ = scenario
     first, second, unbroken = SignalAt(), SignalAt(), SignalAt()
     assert attempt(scenario, root / "extended", first)

@@ -11,7 +11,9 @@ import torch._dynamo  # noqa: F401
 import transformers
 
 import relit.cli  # noqa: F401
+from tests.support.curves import skip_drawing
 
+skip_drawing()
 for name in ("BertModel", "BertTokenizer", "GPT2Model", "LlamaModel", "T5Model", "AutoTokenizer"):
     getattr(transformers, name)
 gc.freeze()  # Otherwise each child's first collection copies the whole heap.

@@ -1,0 +1,55 @@
+"""The callbacks and the logger that the command line and `relit.fit` add to a trainer."""
+
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint, RichProgressBar, TQDMProgressBar
+
+from relit.callbacks import ImageLogger, Requeue
+from relit.callbacks.progress_lines import ProgressLines
+from relit.callbacks.resume import lightning_state
+from relit.callbacks.resume.metrics_logger import MetricsLogger
+from relit.tasks.handshake import DrawsPictures
+
+
+def trainer_options(given: Any, root: Path) -> dict[str, Any]:
+    """For a Trainer that relit makes itself, and so can keep from taking Lightning's defaults.
+
+    These would save every checkpoint twice, and start a folder of logs at each restart.
+    """
+    options: dict[str, Any] = {}
+    if given.enable_checkpointing is None:
+        callbacks = _as_list(given.callbacks)
+        options["enable_checkpointing"] = any(isinstance(c, Checkpoint) for c in callbacks)
+    if given.logger is not False:
+        loggers = [] if given.logger is True else _as_list(given.logger)
+        options["logger"] = [MetricsLogger(root), *loggers]
+    return options
+
+
+def equip(trainer: Trainer, model: LightningModule) -> Requeue:
+    """Add whatever the trainer lacks, and return its `Requeue`, which adds metrics.csv."""
+    callbacks = lightning_state.callbacks(trainer)
+
+    def lacks(kind: type) -> bool:
+        return not any(isinstance(callback, kind) for callback in callbacks)
+
+    if lacks(Requeue):
+        callbacks.insert(0, Requeue())
+    if isinstance(model, DrawsPictures) and lacks(ImageLogger):
+        callbacks.append(ImageLogger())
+    bar = trainer.progress_bar_callback
+    default_bar = RichProgressBar if find_spec("rich") else TQDMProgressBar
+    if bar is not None and type(bar) is default_bar and not sys.stdout.isatty():
+        if "ipykernel" not in sys.modules:  # A notebook can show the bar; a log file cannot.
+            callbacks.remove(bar)
+        if lacks(ProgressLines):
+            callbacks.append(ProgressLines())
+    return next(callback for callback in callbacks if isinstance(callback, Requeue))
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list) else [value]

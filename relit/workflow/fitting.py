@@ -1,0 +1,96 @@
+"""A whole run: resume, train, evaluate, export, and mark it finished."""
+
+from pathlib import Path
+
+from lightning import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from relit.callbacks.resume.trainer_setup import flush_loggers
+from relit.datamodules import BaseDataModule
+from relit.run import checkpoints
+from relit.run.curves import draw_curves
+from relit.run.directory import RunDirectory
+from relit.run.export import export
+from relit.run.weights import load_weights
+from relit.runtime import atomic
+from relit.runtime.errors import RelitError
+from relit.runtime.log import log
+
+from .equipment import equip
+from .finished import describe, is_finished
+from .results import report, training_results
+
+
+def fit(
+    trainer: Trainer,
+    model: LightningModule,
+    datamodule: LightningDataModule | None = None,
+    *,
+    load_best: bool = False,
+    ckpt_path: str | Path | None = None,
+) -> dict[str, float]:
+    """Do what `relit fit` does, in the trainer's `default_root_dir`. Call it again to resume.
+
+    Args:
+        trainer: It is given a `Requeue` unless it has one.
+        model: Any LightningModule.
+        datamodule: Leave it out if the model has its own loaders.
+        load_best: Evaluate and export the best checkpoint of the trainer's `ModelCheckpoint`.
+        ckpt_path: A checkpoint from elsewhere to continue, until the run has one of its own.
+
+    Returns:
+        The content of all_results.json.
+    """
+    requeue = equip(trainer, model)
+    if trainer.fast_dev_run:  # type: ignore[attr-defined]
+        trainer.fit(model, datamodule=datamodule)
+        return {}
+    if load_best and getattr(trainer.checkpoint_callback, "monitor", None) is None:
+        raise RelitError("load_best needs a ModelCheckpoint callback with a `monitor`")
+    run = RunDirectory(trainer.default_root_dir)
+    description = describe(trainer, model, datamodule, load_best)
+    with requeue._owning(trainer):
+        if is_finished(run, description):
+            log.info(f"{run.root} is finished; raise max_epochs or max_steps to train on")
+            _load_final_weights(run, model, load_best)
+            return atomic.read_json(run.all_results)
+        trainer.fit(model, datamodule=datamodule, ckpt_path=ckpt_path)
+        if trainer.is_global_zero:
+            run.all_results.unlink(missing_ok=True)
+        # Spawned ranks hand back their weights, but not what the data decided about the model.
+        if load_best or requeue._resumption is None:
+            _load_final_weights(run, model, load_best)
+        results = training_results(trainer, model, run)
+        if trainer.is_global_zero:
+            export(model, run.model)
+            if run.metrics.exists():
+                draw_curves(run.metrics, run.curves)
+        if _has_data(trainer, model, datamodule, "val"):
+            scores = trainer.validate(model, datamodule=datamodule, verbose=False)
+            results |= report(trainer, "eval", scores)
+        if _has_data(trainer, model, datamodule, "test"):
+            scores = trainer.test(model, datamodule=datamodule, verbose=False)
+            results |= report(trainer, "test", scores)
+        if trainer.is_global_zero:
+            atomic.write_json(run.finished_with, description)
+            atomic.write_json(run.all_results, results)
+        trainer.strategy.barrier()
+        flush_loggers(trainer)
+        log.info(f"finished; the model is in {run.model}")
+        return results
+
+
+def _load_final_weights(run: RunDirectory, model: LightningModule, best: bool) -> None:
+    if saved := checkpoints.resume_checkpoints(run.checkpoints):
+        load_weights(model, checkpoints.best_checkpoint(run) if best else saved[0])
+
+
+def _has_data(
+    trainer: Trainer, model: LightningModule, data: LightningDataModule | None, split: str
+) -> bool:
+    step = "validation_step" if split == "val" else "test_step"
+    if not (is_overridden(step, model) and getattr(trainer, f"limit_{split}_batches")):
+        return False
+    if isinstance(data, BaseDataModule):
+        return data._has(split)
+    return any(is_overridden(f"{split}_dataloader", owner) for owner in (data, model))

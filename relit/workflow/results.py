@@ -1,0 +1,41 @@
+"""The `*_results.json` files."""
+
+from collections.abc import Mapping
+
+from lightning import LightningModule, Trainer
+
+from relit.lit_modules.base import BaseModule
+from relit.run import checkpoints
+from relit.run.directory import RunDirectory
+from relit.runtime import atomic
+from relit.runtime.errors import RelitError
+from relit.runtime.log import log
+
+
+def report(trainer: Trainer, prefix: str, outputs: list[Mapping[str, float]]) -> dict[str, float]:
+    """Print and write one split's metrics, all named with its prefix so that none collide."""
+    results = {
+        name if name.startswith(f"{prefix}_") else f"{prefix}_{name}": value
+        for output in outputs
+        for name, value in output.items()
+    }
+    if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+        atomic.write_json(RunDirectory(trainer.default_root_dir).results(prefix), results)
+    log.info(", ".join(f"{name} {value:.5g}" for name, value in results.items()))
+    return results
+
+
+def training_results(
+    trainer: Trainer, model: LightningModule, run: RunDirectory
+) -> dict[str, float]:
+    # From the last checkpoint, as this process may have trained nothing, or spawned those that did.
+    saved = checkpoints.resume_checkpoints(run.checkpoints)
+    if not saved:
+        raise RelitError("nothing was trained; see max_epochs, max_steps and limit_train_batches")
+    checkpoint = checkpoints.read(saved[0])
+    steps, seconds = checkpoint["global_step"], checkpoint[checkpoints.RESUME_KEY]["seconds"]
+    results = model._training_summary(checkpoint) if isinstance(model, BaseModule) else {}
+    results |= {"steps": steps, "runtime": seconds, "steps_per_second": steps / seconds}
+    if "samples" in results:
+        results["samples_per_second"] = results["samples"] / seconds
+    return report(trainer, "train", [results])

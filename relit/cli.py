@@ -3,8 +3,9 @@
 import sys
 from argparse import ArgumentError
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
@@ -33,6 +34,16 @@ class _SaveConfig(Callback):
         # Only now has Requeue accepted these settings as the same run's.
         if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             atomic.write_text(RunDirectory(trainer.default_root_dir).config, self._text)
+
+
+class _MatmulPrecision(Callback):
+    """A callback, because a spawned rank does not inherit torch's setting."""
+
+    def __init__(self, precision: str) -> None:
+        self._precision = precision
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        torch.set_float32_matmul_precision(self._precision)
 
 
 class _Parser(LightningArgumentParser):
@@ -82,6 +93,12 @@ class RelitCLI(LightningCLI):
             default=False,
             help="After training, evaluate and export ModelCheckpoint's best, not the last.",
         )
+        parser.add_argument(
+            "--matmul_precision",
+            type=Literal["highest", "high", "medium"] | None,
+            default=None,
+            help="Precision of float32 matrix products: high allows TF32, and medium bfloat16.",
+        )
 
     def _parse_ckpt_path(self) -> None:
         """Lightning's version lets a checkpoint's settings overrule the command line unasked."""
@@ -105,6 +122,8 @@ class RelitCLI(LightningCLI):
         if self.subcommand == "fit":
             config = self._parser("fit").dump(self.config["fit"], skip_none=False)
             trainer.callbacks.append(_SaveConfig(config))  # type: ignore[attr-defined]
+        if precision := self.config[self.subcommand].matmul_precision:
+            trainer.callbacks.append(_MatmulPrecision(precision))  # type: ignore[attr-defined]
         equip(trainer, self.model)
         return trainer
 

@@ -9,6 +9,7 @@ from lightning.pytorch.callbacks import Timer
 from torch.optim import Optimizer
 
 from relit.run import versions
+from relit.runtime import devices
 from relit.runtime.log import log
 from relit.tasks.handshake import FollowsTrainer
 
@@ -98,6 +99,7 @@ def conditions(trainer: Trainer) -> dict[str, Any]:
         "the number of threads": torch.get_num_threads(),
         "the device": trainer.strategy.root_device.type,
         "precision": str(trainer.precision),
+        "matmul_precision": devices.matmul_precision(trainer.strategy.root_device),
         "gradient_clip_val": trainer.gradient_clip_val,
         "torch": str(torch.__version__),
     }

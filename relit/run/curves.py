@@ -5,7 +5,7 @@ from pathlib import Path
 
 from relit.runtime import atomic
 
-_NOT_DRAWN = ("step", "epoch", "runtime", "per_second")
+_NOT_DRAWN = ("step", "epoch", "runtime", "per_second", "peak_memory_gib", "peak_flops_percent")
 
 
 def _panel(name: str) -> str:

@@ -37,5 +37,14 @@ def hide_advice_against_resuming() -> None:
         warnings.filterwarnings("ignore", message, append=True)
 
 
+def hide_advice_on_tensor_cores() -> None:
+    """Lightning gives it in any precision. relit's modules give their own hint, in float32 only."""
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_not_on_tensor_cores)
+
+
+def _is_not_on_tensor_cores(record: logging.LogRecord) -> bool:
+    return "that has Tensor Cores" not in record.getMessage()
+
+
 def _is_no_advertisement(record: logging.LogRecord) -> bool:
     return "Tip: For seamless cloud" not in record.getMessage()

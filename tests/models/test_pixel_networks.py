@@ -190,7 +190,7 @@ def test_nothing_to_score_gives_zeros_that_reach_every_parameter(missing):
 def test_activation_checkpointing_keeps_the_gradients():
     model, data = tiny(), examples((41, 9, 5, 3, 20))
     expected, _ = plain_mae(model, *data)
-    model.activation_checkpointing_enable()
+    model.gradient_checkpointing_enable()
     assert_same_losses_and_gradients(model, model(PatchBatch.collate(*data)), expected)
 
 

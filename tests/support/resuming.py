@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from lightning import Callback
 
-TIMINGS = ("runtime", "per_second")
+TIMINGS = ("runtime", "per_second", "peak_memory_gib", "peak_flops_percent")
 
 
 class SignalAt(Callback):

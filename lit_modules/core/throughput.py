@@ -1,0 +1,63 @@
+"""Training speed between two logged rows. Only a logged row makes the host wait for the device."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from relit.models.flops import WorkCounter
+from relit.runtime import devices, ranks
+
+
+class Throughput:
+    """The work of all ranks since the last row, over the time that it took.
+
+    A restart begins anew, as its earlier steps ran in another process at another time.
+    """
+
+    def __init__(self, network: nn.Module, device: torch.device, precision: str) -> None:
+        self._network, self._device = network, device
+        self._peak_flops = devices.peak_flops(device, precision)
+        self._work = WorkCounter(network)
+        self._seconds = 0.0
+        self._running_since: float | None = None
+
+    def start(self) -> None:
+        if self._running_since is None:
+            self._running_since = time.perf_counter()
+
+    def stop(self) -> None:
+        """Leave out what follows, such as a validation, until the next `start`."""
+        if self._running_since is not None:
+            if self._device.type == "cuda":
+                torch.cuda.synchronize(self._device)
+            self._seconds += time.perf_counter() - self._running_since
+            self._running_since = None
+
+    def add(self, batch: Mapping[str, Any]) -> None:
+        if not batch.get("filler"):
+            self._work.add(batch)
+
+    def flush(self) -> dict[str, float]:
+        """The values to log. Every rank must call it, and all get the same."""
+        self.stop()
+        work, self._work = self._work, WorkCounter(self._network)
+        on_card = self._device.type == "cuda"
+        mine = (
+            self._seconds,
+            work.tokens,
+            work.flops() if self._peak_flops else 0,
+            self._peak_flops,
+            torch.cuda.max_memory_allocated(self._device) if on_card else 0,
+        )
+        self._seconds = 0.0
+        self.start()
+        seconds, tokens, flops, peaks, memory = zip(*ranks.gathered(mine), strict=True)
+        values = {"peak_memory_gib": max(memory) / 2**30} if on_card else {}
+        if any(tokens):
+            values["tokens_per_second"] = sum(tokens) / max(seconds)
+        if any(flops) and all(peaks):
+            values["peak_flops_percent"] = 100 * sum(flops) / max(seconds) / sum(peaks)
+        return values

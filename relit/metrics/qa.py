@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from relit.metrics.qa_rules import KORQUAD_RULES, MLQA_RULES, SQUAD_RULES, Rules
+from relit.metrics.qa_rules import KORQUAD_RULES, MLQA_RULES, OWN_RULES, SQUAD_RULES, Rules
 from relit.runtime.errors import RelitError
 
 # Scores are summed as integer billionths: such sums do not depend on batches or ranks, and need
@@ -16,7 +16,9 @@ from relit.runtime.errors import RelitError
 _FULL_MARKS = 10**9
 
 
-class _QAMetric(Metric):
+class QAMetric(Metric):
+    """Exact match and F1 under one language's rules."""
+
     is_differentiable = False
     higher_is_better = True
     full_state_update = False
@@ -63,7 +65,34 @@ class _QAMetric(Metric):
             for column, name in enumerate(("exact_match", "f1"), start=1)
         }
 
-    def _score(self, prediction: str, answers: Sequence[str]) -> tuple[bool, float]:
+    def best_thresholds(
+        self,
+        predictions: Sequence[str],
+        references: Sequence[Sequence[str]],
+        null_odds: Sequence[float],
+    ) -> dict[str, float]:
+        """The best scores to be had by withdrawing the predictions with the highest `null_odds`.
+
+        As in SQuAD 2.0's scorer, a threshold is the odds of the last prediction that stays, or 0 if
+        answering nothing is best, and a prediction that is empty already stays empty.
+        """
+        gains = [
+            self._score(prediction, answers) if len(answers) else (-bool(prediction),) * 2
+            for prediction, answers in zip(predictions, references, strict=True)
+        ]
+        by_odds = sorted(zip(null_odds, gains, strict=True), key=lambda pair: pair[0])
+        results = {}
+        for column, name in enumerate(("best_exact_match", "best_f1")):
+            score = best = float(sum(not len(answers) for answers in references))
+            threshold = 0.0
+            for odds, gain in by_odds:
+                score += gain[column]
+                if score > best:
+                    best, threshold = score, odds
+            results |= {name: 100 * best / len(gains), f"{name}_threshold": threshold}
+        return results
+
+    def _score(self, prediction: str, answers: Sequence[str]) -> tuple[float, float]:
         predicted = self.rules.words(prediction)
         accepted = [self.rules.words(answer) for answer in answers]
         if self.unanswerable:
@@ -77,10 +106,14 @@ class _QAMetric(Metric):
 
 def _f1(predicted: list[str], reference: list[str]) -> float:
     shared = (Counter(predicted) & Counter(reference)).total()
-    return 2 * shared / (len(predicted) + len(reference)) if shared else 0.0
+    if not shared:
+        return 0.0
+    # This form rounds as the official scorers do, which decides between equally good thresholds.
+    precision, recall = shared / len(predicted), shared / len(reference)
+    return 2 * precision * recall / (precision + recall)
 
 
-class SQuADv1(_QAMetric):
+class SQuADv1(QAMetric):
     """SQuAD 1.1: F1 over English words, ignoring case, ASCII punctuation and articles.
 
     Args:
@@ -91,7 +124,7 @@ class SQuADv1(_QAMetric):
         super().__init__(SQUAD_RULES, unanswerable=False, **kwargs)
 
 
-class SQuADv2(_QAMetric):
+class SQuADv2(QAMetric):
     """SQuAD 2.0: as 1.1, with the empty prediction for "no answer".
 
     Also reports `has_answer_exact_match`, `has_answer_f1`, `no_answer_exact_match` and
@@ -105,7 +138,7 @@ class SQuADv2(_QAMetric):
         super().__init__(SQUAD_RULES, unanswerable=True, **kwargs)
 
 
-class KorQuAD(_QAMetric):
+class KorQuAD(QAMetric):
     """KorQuAD 1.0: F1 over characters, because Korean particles attach to their words.
 
     Args:
@@ -117,7 +150,7 @@ class KorQuAD(_QAMetric):
         super().__init__(KORQUAD_RULES, unanswerable, **kwargs)
 
 
-class MLQA(_QAMetric):
+class MLQA(QAMetric):
     """MLQA: ignores Unicode punctuation and the language's articles; Chinese goes by character.
 
     Args:
@@ -134,9 +167,9 @@ class MLQA(_QAMetric):
         super().__init__(MLQA_RULES[language], unanswerable, **kwargs)
 
 
-def qa_metric(language: str, unanswerable: bool, **kwargs: Any) -> Metric:
-    """The official scorer for `language`. "en" is SQuAD's English, and "mlqa-en" is MLQA's."""
-    known = sorted({*MLQA_RULES, "ko", "mlqa-en"})
+def qa_metric(language: str, unanswerable: bool, **kwargs: Any) -> QAMetric:
+    """The scorer for `language`. "en" is SQuAD's English, and "mlqa-en" is MLQA's."""
+    known = sorted({*MLQA_RULES, *OWN_RULES, "ko", "mlqa-en"})
     if language not in known:
         raise RelitError(
             f"there are no QA scoring rules for language {language!r}; "
@@ -146,4 +179,6 @@ def qa_metric(language: str, unanswerable: bool, **kwargs: Any) -> Metric:
         return SQuADv2(**kwargs) if unanswerable else SQuADv1(**kwargs)
     if language == "ko":
         return KorQuAD(unanswerable, **kwargs)
+    if language in OWN_RULES:
+        return QAMetric(OWN_RULES[language], unanswerable, **kwargs)
     return MLQA(language.removeprefix("mlqa-"), unanswerable, **kwargs)

@@ -1,9 +1,13 @@
-"""How each official QA scorer normalises an answer and cuts it into the units that F1 counts."""
+"""How each QA scorer normalises an answer and cuts it into the units that F1 counts."""
 
 import re
 import string
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import islice
+
+import regex
 
 
 @dataclass(frozen=True)
@@ -59,3 +63,40 @@ MLQA_RULES = {
     language: Rules(unicode_punctuation=True, articles=articles)
     for language, articles in _MLQA_ARTICLES.items()
 } | {"zh": Rules(unicode_punctuation=True, single_character_words=r"[\u4e00-\u9fa5]")}
+
+# These languages have no one official scorer, so the rules are relit's own. Japanese and Thai put
+# no spaces between words and count characters, as KorQuAD does. French follows MLQA's pattern.
+OWN_RULES = {
+    "ja": Rules(unicode_punctuation=True, f1_by_character=True),
+    "th": Rules(unicode_punctuation=True, f1_by_character=True),
+    "fr": Rules(
+        separators=r"\bl['’]|['’]",
+        unicode_punctuation=True,
+        articles=_whole_words("le la les un une des du au aux"),
+    ),
+}
+
+# The scripts that need rules of their own, by the language whose rules suit them.
+_SCRIPTS = {
+    "ar": r"\p{Arabic}",
+    "hi": r"\p{Devanagari}",
+    "ja": r"\p{Hiragana}\p{Katakana}",
+    "ko": r"\p{Hangul}",
+    "th": r"\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}",
+    "zh": r"\p{Han}",
+}
+_ANSWERS_SAMPLED = 2000
+
+
+def better_language(language: str, answers: Iterable[str]) -> str | None:
+    """The language whose rules suit the script of `answers`, if those of `language` do not."""
+    letters = "".join(filter(str.isalpha, "".join(islice(answers, _ANSWERS_SAMPLED))))
+    counts = {name: len(regex.findall(f"[{script}]", letters)) for name, script in _SCRIPTS.items()}
+    # Japanese is written in Chinese characters too, and a few answers may have nothing else.
+    if language == "ja" or 10 * counts["ja"] > counts["zh"]:
+        counts["ja"] += counts.pop("zh")
+    commonest = max(counts, key=counts.__getitem__)
+    # Latin names take several letters for each character of these scripts, so a third is enough.
+    if 3 * counts[commonest] > len(letters):
+        return None if commonest == language else commonest
+    return "en" if letters and counts.get(language) == 0 else None

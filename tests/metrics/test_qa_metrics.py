@@ -6,8 +6,9 @@ import torch
 
 from relit import RelitError
 from relit.metrics.qa import MLQA, KorQuAD, SQuADv1, SQuADv2, qa_metric
+from relit.metrics.qa_rules import better_language
 
-LANGUAGES = ["ar", "de", "en", "es", "hi", "ko", "mlqa-en", "vi", "zh"]
+LANGUAGES = ["ar", "de", "en", "es", "fr", "hi", "ja", "ko", "mlqa-en", "th", "vi", "zh"]
 KORQUAD = "korquad/KorQuAD_v1.0_dev.json"
 
 
@@ -87,6 +88,12 @@ def test_official_squad_v2_figures(shared_data):
         ("hi", "दिल्ली।", ["दिल्ली"], 100, 100),
         ("ar", "الكتاب", ["كتاب"], 100, 100),
         ("zh", "2008年北京。", ["北京"], 0, 66.667),
+        ("ja", "「東京タワー」。", ["東京タワー"], 100, 100),
+        ("ja", "東京タワーです", ["東京タワー"], 0, 83.333),
+        ("th", "กรุงเทพมหานคร", ["กรุงเทพ"], 0, 70),
+        ("fr", "« L’eau de la Seine »", ["eau de Seine"], 100, 100),
+        ("fr", "d'Orléans", ["Orléans"], 0, 66.667),
+        ("fr", "Laval", ["val"], 0, 0),
     ],
 )
 def test_language_rules(language, prediction, answers, exact_match, f1):
@@ -142,11 +149,55 @@ def test_options_reach_torchmetrics(language):
 
 
 def test_bad_input_is_explained():
-    with pytest.raises(RelitError, match=f"'fr'.*{', '.join(LANGUAGES)}"):
-        qa_metric("fr", False)
+    with pytest.raises(RelitError, match=f"'xx'.*{', '.join(LANGUAGES)}"):
+        qa_metric("xx", False)
     with pytest.raises(RelitError, match=r"'ko'.*ar, de, en, es, hi, vi, zh"):
         MLQA("ko")
     with pytest.raises(RelitError, match="a list of reference answers"):
         KorQuAD().update(["서울"], ["서울"])
     with pytest.raises(RelitError, match="2 predictions but 1"):
         SQuADv1().update(["x", "y"], [["x"]])
+
+
+def test_the_best_threshold_beats_every_other_and_gives_its_score():
+    rng = random.Random(1)
+    references = [[" ".join(rng.choices("bcde", k=3))] * rng.randint(0, 1) for _ in range(120)]
+    predictions = [
+        answers[0] if answers and rng.random() < 0.5 else " ".join(rng.choices("bcde", k=2))
+        for answers in references
+    ]
+    odds = [rng.gauss(-1 if answers else 1, 1.5) for answers in references]
+
+    def at(threshold):
+        kept = [text if o <= threshold else "" for text, o in zip(predictions, odds, strict=True)]
+        return score(SQuADv2(), kept, references)
+
+    best = SQuADv2().best_thresholds(predictions, references, odds)
+    swept = list(map(at, odds))
+    for name in ("f1", "exact_match"):
+        assert best[f"best_{name}"] == pytest.approx(max(scores[name] for scores in swept))
+        assert best[f"best_{name}"] == pytest.approx(at(best[f"best_{name}_threshold"])[name])
+        assert min(odds) < best[f"best_{name}_threshold"] < max(odds)
+
+
+def test_where_answering_nothing_is_best_the_threshold_is_zero():
+    best = SQuADv2().best_thresholds(["x", "y"], [[], ["z"]], [-3.0, -2.0])
+    assert (best["best_f1"], best["best_f1_threshold"]) == (50, 0)
+
+
+@pytest.mark.parametrize(
+    ("data", "fitting"),
+    [(KORQUAD, "ko"), *((f"xquad/xquad.{code}.json", code) for code in ("ar", "en", "hi", "zh"))],
+)
+def test_rules_that_do_not_fit_the_script_are_noticed(shared_data, data, fitting):
+    answers = [each[0] for each in load(shared_data, data, None)[1]]
+    assert better_language(fitting, answers) is None
+    assert better_language("ko" if fitting == "en" else "en", answers) == fitting
+
+
+def test_japanese_is_told_from_chinese():
+    answers = ["東京タワー", "徳川家康", "1958年", "赤と白"]
+    assert better_language("zh", answers) == better_language("en", answers) == "ja"
+    assert better_language("ja", answers) is better_language("ja", ["徳川家康"]) is None
+    assert better_language("en", ["กรุงเทพ"]) == "th"
+    assert better_language("en", ["Москва"]) is better_language("ko", ["1958"]) is None

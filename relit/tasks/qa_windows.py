@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from relit.runtime.errors import RelitError
+from relit.tasks.pairs import IGNORED
 
 _TOKENISED_AT_ONCE = 500
 
@@ -66,22 +67,32 @@ def _trimmed(context: str, offsets: list[tuple[int, int]]) -> np.ndarray:
     return trimmed
 
 
+def answer_span(record: dict[str, Any]) -> tuple[int, int] | None:
+    """The characters of the answer that is trained on: the first whose place is known."""
+    if record.get("span"):
+        return record["span"][0], record["span"][1]
+    answers = zip(record["references"], record.get("starts", ()), strict=True)
+    return next(((start, start + len(text)) for text, start in answers if start >= 0), None)
+
+
 def _answer_tokens(record: dict[str, Any], offsets: np.ndarray) -> tuple[int, int] | None:
-    """The first and last context token of the first answer, which is the one trained on."""
-    if not record["references"]:
+    """The answer's first and last token in the context."""
+    if (span := answer_span(record)) is None:
         return None
-    start = record["starts"][0]
-    end = start + len(record["references"][0])
-    touching = np.flatnonzero((offsets[:, 1] > start) & (offsets[:, 0] < end))
+    touching = np.flatnonzero((offsets[:, 1] > span[0]) & (offsets[:, 0] < span[1]))
     if len(touching) == 0:
-        raise RelitError(f"the tokenizer drops all of the answer {record['references'][0]!r:.60}")
+        answer = record["context"][slice(*span)]
+        raise RelitError(f"the tokenizer drops all of the answer {answer!r:.60}")
     return int(touching[0]), int(touching[-1])
 
 
 def windows(
     record: dict[str, Any], pair: TokenisedPair, max_length: int, overlap: int, cls_id: int | None
 ) -> Iterator[dict[str, Any]]:
-    """Each window repeats the question. One without the whole answer targets the CLS token."""
+    """Each window repeats the question. One without the whole answer targets the CLS token.
+
+    If there are references but none has a place in the context, the targets are IGNORED.
+    """
     size = pair.sequence_ids.count(1)
     if size == 0:
         raise RelitError("the tokenizer drops all of the context")
@@ -103,7 +114,7 @@ def windows(
             for row in (pair.input_ids, pair.token_type_ids)
         )
         null_index = input_ids.index(cls_id) if cls_id is not None and cls_id in input_ids else 0
-        start = end = null_index
+        start = end = IGNORED if answer is None and record["references"] else null_index
         if answer is not None and first <= answer[0] and answer[1] < after:
             start, end = (head + token - first for token in answer)
         window_offsets = np.full((len(input_ids), 2), -1, dtype=np.int32)

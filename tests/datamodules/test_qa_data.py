@@ -217,12 +217,15 @@ def test_an_answer_that_fits_no_window_is_reported(caplog):
         ({"question": ["a"]}, "must be text"),
         ({"id": "q0-0"}, "duplicate id 'q0-0', first used at .*line 1"),
         (
-            {"context": "red stone", "answers": {"text": ["stone"], "answer_start": [3]}},
-            r"answer_start 3 points at ' ston', not at the answer 'stone' \(it occurs at 4\)",
+            {
+                "context": "salt red green blue river stone salt",
+                "answers": {"text": ["salt"], "answer_start": [20]},
+            },
+            r"answer_start 20 points at 'rive', not at the answer 'salt' \(it occurs at 32\)",
         ),
-        ({"answers": {"text": ["red"], "answer_start": [-1]}}, "whole number from 0"),
+        ({"answers": {"text": ["red"], "answer_start": [-2]}}, "whole number from 0"),
         ({"answers": {"text": ["red"], "answer_start": []}}, "1 texts but 0 answer_start"),
-        ({"answers": ["red"]}, "must have text and answer_start"),
+        ({"answers": [["red"]]}, "an answer must be text"),
         ({"question": "red " * 15}, "take 18 of max_length 24 .* no more context than the overlap"),
     ],
 )

@@ -72,12 +72,14 @@ def test_questions_keep_their_ids_and_offsets(batch_of):
     assert [(at[start, 0], at[end, 1]) for at, start, end in spans] == [(12, 17)] * 2
 
 
-@pytest.mark.parametrize(("context", "cause"), [("a\r\nred", "CRLF"), ("e\u0301 red", "NFC")])
+@pytest.mark.parametrize(
+    ("context", "cause"), [("a\r\n" * 9 + "red", "CRLF"), ("e\u0301 " * 9 + "red", "NFC")]
+)
 def test_offsets_that_saving_has_moved_are_explained(batch_of, context, cause):
     table = spreadsheet(
-        ["id", "question", "context", "answer", "answer_start"], [1, "q", context, "red", 2]
+        ["id", "question", "context", "answer", "answer_start"], [1, "q", context, "red", 18]
     )
-    with pytest.raises(RelitError, match=f"a.csv, line 4: answer_start 2 .*{cause}"):
+    with pytest.raises(RelitError, match=f"a.csv, line 4: answer_start 18 .*{cause}"):
         batch_of(QADataModule, table, **tiny_qa.WINDOWS)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from relit.runtime.errors import RelitError
+from relit.tasks.special_tokens import Frame, tidied
 from relit.tasks.vocabulary import prompt_ids, word_tokenizer
 
 from ..pipeline.checking import Skipped, as_text, list_from_cell, text_field
@@ -78,8 +79,8 @@ def tokenised(
         if texts and ending == "open":
             rows = prompt_ids(tokenizer, texts)
         elif texts:
-            encoded = tokenizer(texts, truncation=False, verbose=False)
-            rows = encoded["input_ids"]
+            encoded = tokenizer(tidied(texts, tokenizer), truncation=False, verbose=False)
+            rows = list(map(Frame.of(tokenizer).once, encoded["input_ids"]))
         numbers = iter(range(len(texts)))
         for record in chunk:
             if record["tokens"] is not None:

@@ -10,20 +10,20 @@ from relit.runtime.errors import RelitError
 TokenDtype = Literal["uint8", "uint16", "int16", "uint32", "int32", "int64"]
 
 
-class Window(NamedTuple):
+class TokenWindow(NamedTuple):
     start: int
     stop: int
     # Counted from `start`: the first token that no earlier window has scored.
     extended: int
 
 
-def windows(tokens: int, length: int, stride: int) -> Iterator[Window]:
+def windows(tokens: int, length: int, stride: int) -> Iterator[TokenWindow]:
     """Cover a sequence. The last window is right-aligned, so that it has a full context."""
     last = max(0, tokens - length)
     covered = 0
     for start in (*range(0, last, stride), last):
         stop = min(tokens, start + length)
-        yield Window(start, stop, covered - start)
+        yield TokenWindow(start, stop, covered - start)
         covered = stop
 
 
@@ -51,5 +51,6 @@ def check_ids(ids: np.ndarray, vocab_size: int | None) -> None:
     if len(outside):
         raise RelitError(
             f"token {outside[0]} has the id {ids[outside[0]]}, outside the model's vocabulary of "
-            f"{limit:,}; check the tokenizer that made it, and token_dtype"
+            f"{limit:,}; check the tokenizer that made it and token_dtype, or name new tokens in "
+            "model.added_tokens"
         )

@@ -4,24 +4,34 @@ import copy
 import json
 import logging
 import tempfile
+import textwrap
+import warnings
+import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypedDict
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 from torch import nn
 from transformers import AutoConfig, AutoTokenizer, PretrainedConfig, PreTrainedTokenizerBase
+from transformers.utils import CONFIG_NAME
 
 from relit.models.byte_tokenizer import byte_tokenizer
+from relit.models.config_keys import warn_of_unread_keys
 from relit.models.hub_kernels import refusing_hub_kernels, remove_hub_kernels
+from relit.models.tokenizer_state import tokenizer_files  # noqa: F401
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
 
 # Path comes last, or jsonargparse would write any other value to config.yaml as its str().
 Pretrained = str | dict[str, Any] | PretrainedConfig | nn.Module | Path
 TokenizerSource = str | PreTrainedTokenizerBase | Path
+
+_TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model", "*.spm")
+_LONGEST_CAUSE = 500
 
 
 class Blueprint(TypedDict):
@@ -61,6 +71,7 @@ def explained(what: str, source: object) -> Iterator[None]:
 
 def resolve(pretrained: Pretrained) -> str | PretrainedConfig | nn.Module:
     """Reduce to a name or folder with weights, a config without, or a ready network."""
+    from_file = isinstance(pretrained, str | Path)
     if isinstance(pretrained, str | Path):
         if not (Path(pretrained).is_file() and Path(pretrained).suffix.lower() == ".json"):
             return str(pretrained)
@@ -70,13 +81,14 @@ def resolve(pretrained: Pretrained) -> str | PretrainedConfig | nn.Module:
         if "model_type" not in pretrained:
             raise RelitError("a config given as `pretrained` needs a model_type, such as bert")
         with explained("config of type", pretrained["model_type"]):
-            return AutoConfig.for_model(**pretrained)
+            pretrained = AutoConfig.for_model(**pretrained)
     if isinstance(pretrained, nn.Module):
         remove_hub_kernels(pretrained)
         return pretrained
-    assert not isinstance(pretrained, Path)
+    assert isinstance(pretrained, PretrainedConfig)
+    warn_of_unread_keys(pretrained, only_near_misses=from_file or bool(pretrained.name_or_path))
     # A run writes to its config, and the caller's must still describe the same run afterwards.
-    return copy.deepcopy(pretrained) if isinstance(pretrained, PretrainedConfig) else pretrained
+    return copy.deepcopy(pretrained)
 
 
 def config_from_json(text: str) -> PretrainedConfig:
@@ -129,8 +141,17 @@ def load_tokenizer(source: TokenizerSource) -> PreTrainedTokenizerBase:
         return source
     if source == "bytes":
         return byte_tokenizer()
-    with explained("tokenizer", source):
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    with explained("tokenizer", source), warnings.catch_warnings():
+        # Marian's tokenizer asks for this package, but never calls it to encode.
+        warnings.filterwarnings("ignore", "Recommended: pip install sacremoses")
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        except OSError:
+            raise
+        except Exception as error:
+            # The backends raise all kinds, and name a missing package only after several lines.
+            cause = textwrap.shorten(f"{type(error).__name__}: {error}", _LONGEST_CAUSE)
+            raise RelitError(f"cannot load the tokenizer {source}: {cause}") from error
     # Given a folder with only a model in it, transformers makes up an empty tokenizer.
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
         raise RelitError(f"cannot load the tokenizer {source}: it has no vocabulary")
@@ -142,15 +163,20 @@ def tokenizer_beside(source: str | PretrainedConfig | nn.Module) -> PreTrainedTo
     name = source if isinstance(source, str) else getattr(source, "name_or_path", "")
     try:
         return load_tokenizer(name) if name else None
-    except RelitError:
+    except RelitError as error:
+        if _has_tokenizer_files(name):
+            log.warning(str(error))
         return None
 
 
-def tokenizer_files(tokenizer: PreTrainedTokenizerBase) -> dict[str, bytes]:
-    with tempfile.TemporaryDirectory() as folder:
-        tokenizer.save_pretrained(folder)
-        files = sorted(path for path in Path(folder).iterdir() if path.is_file())
-        return {path.name: path.read_bytes() for path in files}
+def _has_tokenizer_files(name: str) -> bool:
+    folder = Path(name)
+    if not folder.is_dir():
+        # What a hub repository has of a tokenizer was just downloaded beside its config.
+        with suppress(ValueError):
+            if isinstance(config := try_to_load_from_cache(name, CONFIG_NAME), str):
+                folder = Path(config).parent
+    return any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
 
 
 def write_tokenizer(files: Mapping[str, bytes], folder: Path) -> None:
@@ -159,9 +185,14 @@ def write_tokenizer(files: Mapping[str, bytes], folder: Path) -> None:
 
 
 def read_tokenizer(files: Mapping[str, bytes]) -> PreTrainedTokenizerBase:
-    with tempfile.TemporaryDirectory() as folder:
-        write_tokenizer(files, Path(folder))
-        return load_tokenizer(folder)
+    folder = tempfile.TemporaryDirectory()
+    write_tokenizer(files, Path(folder.name))
+    tokenizer = load_tokenizer(folder.name)
+    if tokenizer.is_fast:
+        folder.cleanup()
+    else:  # A SentencePiece tokenizer reads its files again whenever it is copied or unpickled.
+        weakref.finalize(tokenizer, folder.cleanup)
+    return tokenizer
 
 
 def max_positions(network: nn.Module) -> int | None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from relit.runtime.errors import RelitError
+from relit.tasks.special_tokens import Frame, tidied
 
 IGNORED = -100
 _DEFAULT_LIMITS = {"max_source_length": 512, "max_target_length": 256}
@@ -56,7 +57,7 @@ class PairFormat:
                 f"the tokenizer drops the separator {self.separator!r}; set data.separator to "
                 "text that it keeps"
             )
-        frame = len(tokenizer(self.prefix + self.separator)["input_ids"])
+        frame = len(Frame.of(tokenizer).once(tokenizer(self.prefix + self.separator)["input_ids"]))
         if frame >= self.max_source_length:
             raise RelitError(
                 f"max_source_length is {self.max_source_length}, but the prefix and special "
@@ -64,49 +65,39 @@ class PairFormat:
             )
 
     def sources(self, tokenizer: Any, texts: list[str]) -> list[Tokens]:
-        texts = [self.prefix + text + self.separator for text in texts]
-        limit, end = self.max_source_length, tokenizer.eos_token_id
-        if self.encoder_decoder:
-            rows = _limited(tokenizer, "text", texts, limit)
-        else:
+        frame, kept = Frame.of(tokenizer), 0
+        if not self.encoder_decoder:
             # An end token after the prompt would tell the model that nothing follows.
-            appends_end = tokenizer("a")["input_ids"][-1:] == [end]
-            tail = len(_plain_ids(tokenizer, self.separator))
-            rows = []
-            for ids in tokenizer(texts, verbose=False)["input_ids"]:
-                ids = ids[:-1] if appends_end else ids
-                cut = len(ids) > limit
-                rows.append(
-                    Tokens(ids[: limit - tail] + ids[len(ids) - tail :] if cut else ids, cut)
-                )
-        return [row if row.ids else Tokens([end], False) for row in rows]
+            frame = Frame(frame.head, [t for t in frame.tail if t != tokenizer.eos_token_id])
+            kept = len(_plain_ids(tokenizer, self.separator))
+        texts = [self.prefix + text + self.separator for text in texts]
+        bare = _plain_ids(tokenizer, tidied(texts, tokenizer, ends=self.encoder_decoder))
+        rows = [_framed(frame.inside(ids), frame, self.max_source_length, kept) for ids in bare]
+        return [row if row.ids else Tokens([tokenizer.eos_token_id], False) for row in rows]
 
     def targets(self, tokenizer: Any, texts: list[str]) -> list[Tokens]:
         """Each has the end token, whether or not the tokenizer adds one."""
-        end, specials = tokenizer.eos_token_id, self.encoder_decoder
-        ended = end is None or (specials and end in tokenizer(text_target="")["input_ids"])
-        tail = [] if ended else [end]
-        limit = self.max_target_length - len(tail)
-        rows = _limited(tokenizer, "text_target", texts, limit, add_special_tokens=specials)
-        return [Tokens(ids + tail, truncated) for ids, truncated in rows]
+        frame, end = Frame.of(tokenizer, "text_target"), tokenizer.eos_token_id
+        if not self.encoder_decoder:
+            frame = Frame(frame.head, [end])
+        elif end is not None and end not in frame.tail:
+            frame = Frame(frame.head, [*frame.tail, end])
+        bare = map(frame.inside, _plain_ids(tokenizer, tidied(texts, tokenizer), "text_target"))
+        # In a decoder-only model, the prompt has the start token.
+        added = frame if self.encoder_decoder else Frame([], frame.tail)
+        return [_framed(ids, added, self.max_target_length) for ids in bare]
 
 
-def _plain_ids(tokenizer: Any, text: str) -> list[int]:
-    return tokenizer(text, add_special_tokens=False)["input_ids"]
+def _plain_ids(tokenizer: Any, text: str | list[str], side: str = "text") -> Any:
+    return tokenizer(**{side: text}, add_special_tokens=False, verbose=False)["input_ids"]
 
 
-def _limited(
-    tokenizer: Any, side: str, texts: list[str], limit: int, **options: Any
-) -> list[Tokens]:
-    whole = tokenizer(**{side: texts}, verbose=False, **options)["input_ids"]
-    # The tokenizer does the cutting, as it knows which special tokens must stay.
-    options |= {"truncation": True, "max_length": limit}
-    return [
-        Tokens(ids, False)
-        if len(ids) <= limit
-        else Tokens(tokenizer(**{side: text}, **options)["input_ids"], True)
-        for text, ids in zip(texts, whole, strict=True)
-    ]
+def _framed(ids: list[int], frame: Frame, limit: int, kept: int = 0) -> Tokens:
+    """Cut the end, whatever the tokenizer's `truncation_side`, but for the last `kept` tokens."""
+    room = max(kept, limit - len(frame))
+    if len(ids) <= room:
+        return Tokens(frame.around(ids), False)
+    return Tokens(frame.around(ids[: room - kept] + ids[len(ids) - kept :]), True)
 
 
 def measured(batch: Mapping[str, Any], encoder_decoder: bool) -> tuple[list[int], list[int]]:

@@ -6,6 +6,8 @@ from typing import Any
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
+from relit.tasks.special_tokens import Frame, tidied
+
 # An entry of tokenizer_config.json. It marks a built vocabulary, and says what the words mean.
 _ORIGIN_KEY = "relit_vocabulary"
 
@@ -32,12 +34,8 @@ def origin_of(tokenizer: Any) -> dict[str, Any] | None:
 
 def prompt_ids(tokenizer: Any, texts: list[str]) -> list[list[int]]:
     """Texts to be continued: with the tokens that a tokenizer puts before one, but not after."""
-    encoded = tokenizer(texts, return_special_tokens_mask=True, truncation=False, verbose=False)
+    frame = Frame(Frame.of(tokenizer).head, [])
     start = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
-    prompts = []
-    for ids, added in zip(encoded["input_ids"], encoded["special_tokens_mask"], strict=True):
-        end = len(ids)
-        while end and added[end - 1]:
-            end -= 1
-        prompts.append(ids[:end] or start)
-    return prompts
+    texts = tidied(texts, tokenizer, ends=False)
+    rows = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+    return [frame.around(frame.inside(ids)) or start for ids in rows]

@@ -2,26 +2,41 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
 from relit.models.cpu import kernels
+from relit.models.packing import flash, flash_probe
 from relit.models.packing.layout import Layout
 
 
 @dataclass
 class PackedMask:
-    """Stands in for the [tokens, tokens] mask of a packed row, which is never built."""
+    """Stands in for the [tokens, tokens] mask of a packed row, which is never built.
+
+    Attributes:
+        pattern: [1, 1, longest query, longest key], true where attention is allowed. It is for
+            local attention that is no sliding window, such as attention in chunks.
+        window: A sliding window. Like `pattern`, it includes causality.
+    """
 
     queries: Layout
     keys: Layout
-    # [1, 1, longest query, longest key], true where attention is allowed; it includes causality.
-    # None unless attention is local, as with a sliding window.
     pattern: Tensor | None = None
+    window: flash.SlidingWindow | None = None
+
+    @cached_property
+    def allowed(self) -> Tensor | None:
+        """The window or the pattern, as a pattern."""
+        if self.window is None:
+            return self.pattern
+        before, after = self.window
+        shape = (1, 1, self.queries.longest, self.keys.longest)
+        everything = torch.ones(shape, dtype=torch.bool, device=self.queries.device)
+        return everything.tril(after).triu(-before)
 
 
 def packed_attention(
@@ -40,16 +55,35 @@ def packed_attention(
     Keys and values may have fewer heads than queries. `bias` is added to every example's scores:
     [1, heads, longest query, longest key].
     """
-    pattern = mask.pattern
-    if pattern is not None:
-        causal = False
+    causal = causal and mask.pattern is None and mask.window is None
+    dtype = compute_dtype(query)
+    if (
+        bias is None
+        and mask.pattern is None
+        and dropout < 1
+        # The kernel would align unequal lengths at their ends, and torch's other kernels do not.
+        and (not causal or mask.queries.lengths == mask.keys.lengths)
+        and flash.accepts(query.device, dtype, max(query.shape[2], value.shape[2]))
+        and flash_probe.kernel_works(query, value, dtype, dropout)
+    ):
+        # Autocast does not know this operator, and rotary embeddings leave queries in float32.
+        return flash.attend(
+            query.to(dtype),
+            key.to(dtype),
+            value.to(dtype),
+            mask.queries,
+            mask.keys,
+            causal=causal,
+            window=mask.window,
+            dropout=dropout,
+            scale=scale,
+        )
+
+    pattern = mask.allowed
     if bias is not None:
         if causal:
             pattern, causal = torch.ones_like(bias[:, :1], dtype=torch.bool).tril(), False
         pattern = bias if pattern is None else bias.masked_fill(~pattern, -torch.inf)
-
-    if pattern is None and dropout == 0 and _has_varlen_kernel(query, value):
-        return _attend_varlen(query, key, value, mask, causal, scale)
     # A loop wastes no arithmetic, which is what counts on a CPU. Elsewhere its kernel launches
     # would cost more than padding the attention alone.
     attend = _attend_in_turn if _loops_cheaply(query.device) else _attend_padded
@@ -64,48 +98,6 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
     """The type that a matrix product of this tensor would run in."""
     kind = tensor.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
-
-
-@cache
-def _has_flash_attention(device: torch.device) -> bool:
-    return (
-        device.type == "cuda"
-        and torch.version.hip is None
-        and torch.backends.cuda.is_flash_attention_available()
-        and torch.cuda.get_device_capability(device) >= (8, 0)
-    )
-
-
-def _has_varlen_kernel(query: Tensor, value: Tensor) -> bool:
-    width = query.shape[-1]
-    return (
-        _has_flash_attention(query.device)
-        and compute_dtype(query) in (torch.float16, torch.bfloat16)
-        and width == value.shape[-1]
-        and width % 8 == 0
-        and width <= 192  # wider heads have no backward kernel on some cards
-    )
-
-
-def _attend_varlen(
-    query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, causal: bool, scale: float | None
-) -> Tensor:
-    # Autocast does not know this operator, and rotary embeddings leave queries in float32.
-    dtype = compute_dtype(query)
-    output = varlen_attn(
-        query.to(dtype).contiguous(),
-        key.to(dtype).contiguous(),
-        value.to(dtype).contiguous(),
-        mask.queries.boundaries,
-        mask.keys.boundaries,
-        mask.queries.longest,
-        mask.keys.longest,
-        scale=scale,
-        window_size=(-1, 0) if causal else (-1, -1),
-        enable_gqa=query.shape[1] != key.shape[1],
-    )
-    assert isinstance(output, Tensor)
-    return output
 
 
 def _attend_in_turn(

@@ -13,6 +13,7 @@ from transformers.masking_utils import bidirectional_mask_function, causal_mask_
 
 from relit.models.packing.attention import PackedMask, packed_attention
 from relit.models.packing.layout import Layout, Rows
+from relit.models.packing.windows import sliding_window
 
 _IMPLEMENTATION = "relit_packed"
 # The row being run, and the source row that it cross-attends to.
@@ -129,6 +130,8 @@ def _make_mask(
         raise CannotPack("it builds its own attention mask")
     if queries.longest <= local_size:
         return PackedMask(queries, queries)
+    if window := sliding_window(mask_function, local_size):
+        return PackedMask(queries, queries, window=window)
     pattern = sdpa_mask(
         batch_size=1,
         q_length=queries.longest,

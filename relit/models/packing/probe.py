@@ -1,7 +1,7 @@
 """Tiny inputs, and comparisons of their outputs, that tell how a model may be batched."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,11 @@ class Mismatch(Exception):
     """Two ways to run the same examples disagree."""
 
 
+def keeping_randomness(device: torch.device) -> AbstractContextManager[None]:
+    """Put the host's and the device's random generators back after the block."""
+    return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
+
+
 @contextmanager
 def probing(model: nn.Module, device: torch.device) -> Iterator[None]:
     """Run a model deterministically, leaving no trace in it or in the random generators."""
@@ -33,10 +38,9 @@ def probing(model: nn.Module, device: torch.device) -> Iterator[None]:
             torch.inference_mode(False),
             torch.no_grad(),
             torch.compiler.set_stance("force_eager"),
+            # A leak can hide in 16-bit rounding. `flash_probe` checks the kernel of that precision.
             torch.autocast(device.type, enabled=False),
-            torch.random.fork_rng(
-                [] if device.type == "cpu" else [device], device_type=device.type
-            ),
+            keeping_randomness(device),
         ):
             yield
     finally:

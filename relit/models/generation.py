@@ -9,18 +9,19 @@
 import difflib
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+import transformers
+from torch import nn
 from transformers import GenerationConfig
 
 from relit.models.loading import max_positions
+from relit.models.rotary import RotaryScaling
+from relit.models.sampling import seeded_rows
 from relit.runtime.errors import RelitError
-from relit.runtime.seeds import derive
 
 DEFAULT_MAX_NEW_TOKENS = 256
 # transformers' own default, which it has written into many published configs.
@@ -32,6 +33,8 @@ _FIXED = {"num_return_sequences": 1, "return_dict_in_generate": False}
 # With these, transformers would take padding for text. By the value that turns each off:
 _READ_THE_SOURCE = {"encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1.0}
 _READ_THE_PROMPT = _READ_THE_SOURCE | {"no_repeat_ngram_size": 0}
+if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27):
+    _READ_THE_PROMPT |= {"repetition_penalty": 1.0}
 # These work on one prompt at a time.
 _UNBATCHED = ("guidance_scale", "prompt_lookup_num_tokens", "assistant_early_exit")
 
@@ -98,10 +101,14 @@ def generate(
     merged = _merged(model, checked_settings(settings), defaults or {}, tokenizer)
     alone = any(merged.get(name) for name in _UNBATCHED)
     may_pad = _may_pad(model, merged)
+    scaling = RotaryScaling.of(model)
     groups: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for row, prompt in enumerate(prompts):
-        apart = row if alone else 0 if may_pad else len(prompt)
-        groups[*_new_tokens(model, merged, len(prompt)), apart].append(row)
+        least, most = _new_tokens(model, merged, len(prompt))
+        # Rows whose frequencies will change have to reach that point at the same step.
+        rescaled = scaling.regime(len(prompt) + most) != scaling.regime(1)
+        apart = row if alone else 0 if may_pad and not rescaled else len(prompt)
+        groups[least, most, apart].append(row)
 
     results = [Generated([], True) for _ in prompts]  # Stays where a prompt leaves no room.
     with torch.no_grad(), evaluating(model):
@@ -110,9 +117,9 @@ def generate(
                 continue
             lengths = {"max_new_tokens": most, "min_new_tokens": least or None}
             call = merged | lengths | {"max_length": None, "min_length": None}
-            sampling = _SeededRows([seeds[row] for row in rows], model.device)
-            with sampling if call.get("do_sample") else nullcontext():
-                new = _run(model, [prompts[row] for row in rows], call, tokenizer)
+            scaling.reset(model)
+            with seeded_rows(call, [seeds[row] for row in rows], model.device) as seeded:
+                new = _run(model, [prompts[row] for row in rows], seeded, tokenizer)
             for row, ids in zip(rows, new, strict=True):
                 results[row] = _trimmed(ids, call)
     return results
@@ -218,28 +225,3 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:
             module.training = training
-
-
-class _SeededRows(TorchFunctionMode):
-    """Gives each row of `torch.multinomial` its own generator.
-
-    `generate` takes no generator, and runs a user's logits processors before top-k and top-p, so
-    the draw itself is the one place that serves every kind of sampling, beams included.
-    """
-
-    def __init__(self, seeds: Sequence[int], device: torch.device) -> None:
-        super().__init__()
-        self._generators = [torch.Generator(device).manual_seed(derive(int(s))) for s in seeds]
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        return (self._draw if func is torch.multinomial else func)(*args, **kwargs or {})
-
-    def _draw(self, probabilities: Tensor, num_samples: int) -> Tensor:
-        # An exponential race, which a rounding difference between batches almost never changes.
-        times = torch.empty(probabilities.shape, dtype=torch.float32, device=probabilities.device)
-        rows = times.view(len(self._generators), -1)
-        for row, generator in zip(rows, self._generators, strict=True):
-            row.exponential_(generator=generator)
-        return (probabilities / times.clamp_(min=1e-30)).topk(num_samples).indices

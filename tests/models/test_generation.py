@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from torch.overrides import has_torch_function
 
 from relit import RelitError
 from relit.models.generation import DEFAULT_MAX_NEW_TOKENS, checked_settings, generate
+from relit.runtime.seeds import derive
 from tests.support.tiny_seq2seq import END, SHAPES, alone, network
 
 PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [4], [3, END, 9], [7, 7, 1, 4, 5], [11, 3, 3]]
@@ -42,6 +44,44 @@ def test_sampling_depends_on_each_prompts_seed_only(kind, beams):
     assert together == apart
     assert together != generate(model, PROMPTS, settings, seeds=range(5))
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [{}, {"num_beams": 2}, {"prompt_lookup_num_tokens": 2}, {"guidance_scale": 1.5}],
+    ids=str,
+)
+def test_no_kind_of_sampling_reads_the_global_generator(more):
+    model, state = network("gpt2"), torch.get_rng_state()
+    settings = {"do_sample": True, "temperature": 9.0, "max_new_tokens": 6} | more
+    assert generate(model, PROMPTS, settings) == generate(model, PROMPTS, settings)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_sample_is_the_winner_of_its_seeds_exponential_race():
+    model, generator = network("gpt2"), torch.Generator().manual_seed(derive(7))
+    ids = [4, 5]
+    for _ in range(8):
+        scores = model(torch.tensor([ids])).logits[0, -1] / 9
+        scores[END] = -torch.inf
+        times = torch.empty(len(scores)).exponential_(generator=generator)
+        ids.append(int((scores.softmax(0) / times).argmax()))
+    settings = {"do_sample": True, "temperature": 9.0, "max_new_tokens": 8, "min_new_tokens": 8}
+    assert generate(model, [[6], [4, 5]], settings, seeds=[1, 7])[1].ids == ids[2:]
+
+
+def test_sampling_leaves_the_models_calls_alone_even_after_an_error():
+    model, intercepted = network("gpt2"), []
+    model.register_forward_pre_hook(lambda *_: intercepted.append(has_torch_function([scalar])))
+    scalar, settings = (
+        torch.zeros(()),
+        {"do_sample": True, "min_new_tokens": 3, "max_new_tokens": 3},
+    )
+    generate(model, PROMPTS, settings)
+    assert intercepted == [False] * 3
+    with pytest.raises(RuntimeError):  # Scores of the wrong shape fail inside the draw's window.
+        generate(model, PROMPTS, settings | {"logits_processor": [lambda i, s: s[:2]]})
+    assert not has_torch_function([scalar])
 
 
 def test_samples_follow_the_filtered_distribution():

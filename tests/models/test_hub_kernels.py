@@ -6,12 +6,15 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.integrations import hub_kernels
+from transformers.utils import is_kernels_available
 
 from relit import RelitError
 from relit.lit_modules import CausalLMModule
 from tests.support import pretend_gpu, tiny_causal
 
-kernels = pytest.importorskip("kernels")
+pytestmark = pytest.mark.skipif(
+    not is_kernels_available(), reason="transformers has no `kernels` package that it can use"
+)
 
 
 @pytest.fixture
@@ -31,7 +34,7 @@ def fetched(monkeypatch):
         asked.append(what)
         raise FileNotFoundError(what)
 
-    monkeypatch.setattr(kernels.LayerRepository, "load", fetch)
+    monkeypatch.setattr("kernels.LayerRepository.load", fetch)
     monkeypatch.setattr(hub_kernels, "get_kernel_hub", fetch)
     return asked
 

@@ -38,29 +38,29 @@ class Ragged:
         )
 
 
-class WithOnlookers:
+class QueryOnlyAttention:
     """Causal examples, followed by single rows that see an example's start but are never seen.
 
     Args:
         lengths: The rows of each example.
-        seen: The rows that each onlooker sees.
+        seen: The rows that each query-only row sees.
         like: Gives the device.
     """
 
     def __init__(self, lengths: np.ndarray, seen: list[np.ndarray], like: Tensor) -> None:
         self.examples = Ragged(lengths, lengths, like, causal=True)
-        self.onlookers = Ragged(np.ones(len(seen), int), np.array([len(r) for r in seen]), like)
+        self.query_only = Ragged(np.ones(len(seen), int), np.array([len(r) for r in seen]), like)
         self.sizes = [int(lengths.sum()), len(seen)]
         self.seen = upload(np.concatenate(seen), like)
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float
     ) -> Tensor:
-        query, onlookers = query.split(self.sizes)
+        query, extra = query.split(self.sizes)
         key, value = key[: len(query)], value[: len(query)]
         main = self.examples.attend(query, key, value, scale, dropout)
         key, value = key.index_select(0, self.seen), value.index_select(0, self.seen)
-        return torch.cat([main, self.onlookers.attend(onlookers, key, value, scale, dropout)])
+        return torch.cat([main, self.query_only.attend(extra, key, value, scale, dropout)])
 
 
 def _transformers_attention(
@@ -70,7 +70,7 @@ def _transformers_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    ragged: Ragged | WithOnlookers,
+    ragged: Ragged | QueryOnlyAttention,
     scaling: float | None = None,
     dropout: float = 0.0,
     **unused: Any,

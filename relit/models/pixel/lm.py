@@ -15,10 +15,11 @@ from relit.models.hub_kernels import remove_hub_kernels
 from relit.models.loading import build_network
 from relit.models.packing.token_losses import ScoredTokens
 from relit.models.packing.vocabulary_head import VocabularyHead
-from relit.models.pixel.attention import RAGGED, Ragged, WithOnlookers
+from relit.models.pixel.attention import RAGGED, QueryOnlyAttention, Ragged
 from relit.models.pixel.batch import Loss, PatchBatch, check_tokens, take, upload
 from relit.models.pixel.config import ADDED_TOKENS, PixelLMConfig
 from relit.models.pixel.pixels import check_patches, squared_error, to_inputs, to_pixels
+from relit.models.rotary import RotaryScaling
 from relit.patches import to_uint8
 
 # Their logits are a plain projection of the last state, and their layers mix positions only in
@@ -27,7 +28,7 @@ LLAMA_TYPES = ("llama", "mistral", "qwen2", "qwen3", "smollm3", "olmo2")
 
 
 @dataclass
-class Plan:
+class SequencePlan:
     """The rows that the decoder computes, and which of them predict what."""
 
     ids: np.ndarray
@@ -68,6 +69,7 @@ class PixelLM(PreTrainedModel):
         self.language_model = language_model or AutoModelForCausalLM.from_config(
             text, dtype=torch.get_default_dtype()
         )
+        self._rotary_scaling = RotaryScaling.of(self.language_model)
         self.projection = nn.Linear(config.patch_values, text.hidden_size)
         self.pixel_head = nn.Linear(text.hidden_size, config.patch_values)
         self.post_init()
@@ -128,7 +130,7 @@ class PixelLM(PreTrainedModel):
         predictions = self.pixel_head(take(self._decode(batch, plan), plan.patch_rows - 1))
         return to_uint8(to_pixels(self.config, predictions, batch.patches))
 
-    def _decode(self, batch: PatchBatch, plan: Plan) -> Tensor:
+    def _decode(self, batch: PatchBatch, plan: SequencePlan) -> Tensor:
         # Set here because loading, and the outer config, reset it to transformers' default.
         self.language_model.config._attn_implementation = RAGGED
         white = batch.patches.new_full((len(plan.seen), self.config.patch_values), 255)
@@ -138,7 +140,7 @@ class PixelLM(PreTrainedModel):
         projected = self.projection(pixels.to(embedded.dtype)).to(embedded.dtype)
         embedded = embedded.index_copy(0, upload(slots, pixels), projected)
         ragged = (
-            WithOnlookers(plan.lengths, plan.seen, embedded)
+            QueryOnlyAttention(plan.lengths, plan.seen, embedded)
             if plan.seen
             else Ragged(plan.lengths, plan.lengths, embedded, causal=True)
         )
@@ -149,11 +151,12 @@ class PixelLM(PreTrainedModel):
             ragged=ragged,
         ).last_hidden_state.squeeze(0)
 
-    def _plan(self, batch: PatchBatch) -> Plan:
+    def _plan(self, batch: PatchBatch) -> SequencePlan:
         config, text = self.config, self.config.text_config
         opening, closing, slot = range(text.vocab_size - ADDED_TOKENS, text.vocab_size)
-        room = text.max_position_embeddings
-        room = min(room, getattr(text, "sliding_window", None) or room)
+        # Past these limits a window would start to slide, or one example rescale the others.
+        limits = getattr(text, "sliding_window", None), self._rotary_scaling.constant_up_to
+        room = min(filter(None, (text.max_position_embeddings, *limits)))
         check_patches(config, batch)
         check_tokens(batch, opening, room - (config.image_positions if batch.lengths.any() else 1))
         rows, columns = config.grid
@@ -176,16 +179,16 @@ class PixelLM(PreTrainedModel):
         positions = np.concatenate([np.arange(len(sequence)) for sequence in sequences])
         predictors = np.flatnonzero(np.concatenate(scored)) - 1
 
-        onlookers = predictors[~kept[predictors]]
-        order = np.append(np.flatnonzero(kept), onlookers)
+        query_only = predictors[~kept[predictors]]
+        order = np.append(np.flatnonzero(kept), query_only)
         row_of = np.empty(len(ids), dtype=np.int64)
         row_of[order] = np.arange(len(order))
         kept_before = kept.cumsum() - kept
-        return Plan(
+        return SequencePlan(
             ids=ids[order],
             positions=positions[order],
             lengths=np.array([flags.sum() for flags in attended]),
-            seen=[np.arange(kept_before[i - positions[i]], kept_before[i]) for i in onlookers],
+            seen=[np.arange(kept_before[i - positions[i]], kept_before[i]) for i in query_only],
             patch_rows=row_of[kept & (ids == slot)],
             text_predictors=row_of[predictors],
             text_targets=ids[predictors + 1],

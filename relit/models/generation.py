@@ -133,6 +133,17 @@ def new_token_settings(model: Any, settings: Mapping[str, Any]) -> dict[str, int
     return {name: merged[name] for _, name in _LENGTHS if merged.get(name)}
 
 
+def length_settings(model: Any, settings: Mapping[str, Any]) -> dict[str, tuple[int, str]]:
+    """Under "min" and "max", any length in force, and a phrase that says whose setting it is."""
+    merged = _merged(model, settings, {}, None)
+    return {
+        name[:3]: (value, f"{'generation' if name in settings else 'the model'}'s {name} {value}")
+        for pair in _LENGTHS
+        for name in pair
+        if (value := merged.get(name))
+    }
+
+
 def _merged(
     model: Any, settings: Mapping[str, Any], defaults: Mapping[str, Any], tokenizer: Any
 ) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Pictures of what a pixel model sees and predicts."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 from PIL import Image
 
+from relit.run.directory import RunDirectory
 from relit.runtime import atomic
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
@@ -94,8 +94,9 @@ class ImageLogger(Callback):
             sheets["reconstruction"] = sheet(examples, module.picture_caption)
         # Outside a fit the step says nothing about the weights, which may come from an export.
         step = f"-{trainer.global_step:07}" if trainer.state.fn == "fit" else ""
+        run = RunDirectory(trainer.default_root_dir)
         for name, image in sheets.items():
-            path = Path(trainer.default_root_dir, "images", f"{prefix}_{name}{step}.png")
+            path = run.claim(run.root / "images" / f"{prefix}_{name}{step}.png")
             with atomic.replacing(path) as partial:
                 image.save(partial, "PNG")
             with globals_kept():

@@ -12,7 +12,7 @@ from lightning import Callback, LightningModule, Trainer
 from lightning_utilities import apply_to_collection
 from torch import nn
 
-from relit.run import failure, versions
+from relit.run import failure, starting_over, versions
 from relit.run.checkpoints import RESUME_KEY
 from relit.run.directory import RunDirectory
 from relit.runtime import seeds, signals
@@ -20,7 +20,7 @@ from relit.runtime.advice import hide_advice_against_resuming, hide_needless_adv
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
 
-from .resume import lightning_state, trainer_setup
+from .resume import lightning_state, own_files, trainer_setup
 from .resume.preemption import Action, Preemption
 from .resume.resumption import Resumption
 
@@ -90,6 +90,7 @@ class Requeue(Callback):
         if not self._owns_run:
             self._during_call.enter_context(self._owning(trainer))
         trainer_setup.use_run_directory(trainer, run)
+        own_files.check_before_fit(trainer, run)
         self._resumption = Resumption(trainer, run)
         lightning_state.choose_checkpoint(trainer, self._resumption.choose)
 
@@ -210,13 +211,17 @@ class Requeue(Callback):
     # For DataModules and `relit.fit`, which work between and before the trainer's hooks.
 
     @contextmanager
-    def _owning(self, trainer: Trainer) -> Iterator[None]:
+    def _owning(self, trainer: Trainer, start_over: bool = False) -> Iterator[None]:
         run = RunDirectory(trainer.default_root_dir)
         with ExitStack() as stack:
             stack.enter_context(signals.holding(self._preemption.signals))
             if trainer.is_global_zero:
                 stack.enter_context(run.owned())
                 failure.clear(run)
+                if start_over:
+                    starting_over.move_aside(run, own_files.logged_events(trainer, run))
+            if trainer.is_global_zero or not start_over:  # Rank zero may still be moving files.
+                run.refuse_foreign_run()
             trainer_setup.anchor_loggers(trainer, run)
             self._owns_run = True
             stack.callback(setattr, self, "_owns_run", False)

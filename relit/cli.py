@@ -12,9 +12,10 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 import relit.datamodules
 import relit.lit_modules  # noqa: F401  With the line above, makes short class names work.
 from relit import workflow
+from relit.commands.folders import expand_folders, expanded
 from relit.lit_modules.base import BaseModule
 from relit.models.loading import rebuilding
-from relit.run import checkpoints
+from relit.run import checkpoints, starting_over
 from relit.run.directory import RunDirectory
 from relit.run.weights import exported_checkpoint, load_weights, newest_checkpoint
 from relit.runtime import atomic
@@ -30,10 +31,16 @@ class _SaveConfig(Callback):
     def __init__(self, text: str) -> None:
         self._text = text
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit" and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            run = RunDirectory(trainer.default_root_dir)
+            run.refuse_foreign(run.config)
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Only now has Requeue accepted these settings as the same run's.
         if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            atomic.write_text(RunDirectory(trainer.default_root_dir).config, self._text)
+            run = RunDirectory(trainer.default_root_dir)
+            atomic.write_text(run.claim(run.config), self._text)
 
 
 class _MatmulPrecision(Callback):
@@ -94,6 +101,14 @@ class RelitCLI(LightningCLI):
             help="After training, evaluate and export ModelCheckpoint's best, not the last.",
         )
         parser.add_argument(
+            "--start_over",
+            type=bool,
+            nargs="?",
+            const=True,
+            default=False,
+            help="For fit: move the old run's files to previous-<n>/ and begin again.",
+        )
+        parser.add_argument(
             "--matmul_precision",
             type=Literal["highest", "high", "medium"] | None,
             default=None,
@@ -105,7 +120,12 @@ class RelitCLI(LightningCLI):
 
     def instantiate_classes(self) -> None:
         options = self.config[self.subcommand]
-        self._run = RunDirectory(options.trainer.default_root_dir or ".")
+        # config.yaml names this run's folder wherever it is used, but keeps a node's $TMPDIR open.
+        options.trainer.default_root_dir = expanded(options.trainer.default_root_dir or ".")
+        self._stored_options = options.clone()
+        self._stored_options.pop("start_over")
+        expand_folders(options)
+        self._run = RunDirectory(options.trainer.default_root_dir)
         self._weights = self._find_weights(options.ckpt_path)
         blueprint = None
         if self._weights is not None and self._weights != self._run.model:
@@ -120,7 +140,7 @@ class RelitCLI(LightningCLI):
         except ValueError as error:
             raise RelitError(f"trainer: {error}") from error
         if self.subcommand == "fit":
-            config = self._parser("fit").dump(self.config["fit"], skip_none=False)
+            config = self._parser("fit").dump(self._stored_options, skip_none=False)
             trainer.callbacks.append(_SaveConfig(config))  # type: ignore[attr-defined]
         if precision := self.config[self.subcommand].matmul_precision:
             trainer.callbacks.append(_MatmulPrecision(precision))  # type: ignore[attr-defined]
@@ -131,16 +151,14 @@ class RelitCLI(LightningCLI):
         self, model: LightningModule, datamodule: Any = None, ckpt_path: str | None = None
     ) -> None:
         start = None if ckpt_path == "last" else ckpt_path
-        load_best = self.config["fit"].load_best
-        workflow.fit(self.trainer, model, datamodule, load_best=load_best, ckpt_path=start)
+        options = {name: self.config["fit"][name] for name in ("load_best", "start_over")}
+        workflow.fit(self.trainer, model, datamodule, ckpt_path=start, **options)
 
     def validate(self, model: LightningModule, datamodule: Any = None, **_: Any) -> None:
-        self._load_weights(model)
-        self._report("eval", self.trainer.validate(model, datamodule=datamodule, verbose=False))
+        self._evaluate("eval", self.trainer.validate, model, datamodule)
 
     def test(self, model: LightningModule, datamodule: Any = None, **_: Any) -> None:
-        self._load_weights(model)
-        self._report("test", self.trainer.test(model, datamodule=datamodule, verbose=False))
+        self._evaluate("test", self.trainer.test, model, datamodule)
 
     def predict(self, model: LightningModule, datamodule: Any = None, **_: Any) -> None:
         self._load_weights(model)
@@ -152,6 +170,8 @@ class RelitCLI(LightningCLI):
         """A checkpoint, the run's export, or None for the module's own `pretrained`."""
         newest = newest_checkpoint(self._run)
         if self.subcommand == "fit":
+            if self.config["fit"].start_over and starting_over.is_due(self._run):
+                newest = None
             return newest or (None if given in (None, "last") else Path(given))
         if given == "best":
             return checkpoints.best_checkpoint(self._run)
@@ -170,8 +190,10 @@ class RelitCLI(LightningCLI):
         named = source if isinstance(source, str) else "a freshly initialised model"
         log.info(f"using the weights of {named}, as {self._run.root} has no trained ones")
 
-    def _report(self, prefix: str, outputs: list[Any]) -> None:
-        results = report(self.trainer, prefix, outputs)
+    def _evaluate(self, prefix: str, evaluate: Any, model: LightningModule, data: Any) -> None:
+        self._run.refuse_foreign(self._run.results(prefix))
+        self._load_weights(model)
+        results = report(self.trainer, prefix, evaluate(model, datamodule=data, verbose=False))
         if self.trainer.is_global_zero and self._run.finished and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
             merged = atomic.read_json(self._run.all_results) | results
             atomic.write_json(self._run.all_results, merged)

@@ -73,6 +73,7 @@ class MetricsLogger(Logger):
     @rank_zero_only
     def rewind(self, position: Mapping[str, Any] | None) -> None:
         """Drop what was logged after `position`; those steps are about to run again."""
+        self._run = RunDirectory(self._run.root)  # The files may have been moved aside.
         position = position or {"columns": ["step", "epoch"], "closed": 0, "open": {}}
         self._columns = list(position["columns"])
         self._closed_rows, self._open_row = position["closed"], position["open"]
@@ -87,7 +88,7 @@ class MetricsLogger(Logger):
 
     def _rewrite(self, closed: list[dict[str, str]]) -> None:
         head = self._lines([{name: name for name in self._columns}, *closed])
-        with atomic.replacing(self._run.metrics) as partial:
+        with atomic.replacing(self._run.claim(self._run.metrics)) as partial:
             partial.write_bytes(head + self._lines([self._open_row] if self._open_row else []))
         self._closed_rows, self._open_row_offset = len(closed), len(head)
 

@@ -3,12 +3,15 @@
 import html
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from lightning import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 
+from relit.run.directory import RunDirectory
 from relit.runtime import atomic
+
+# Control characters, and the marks that would turn the rest of a row from right to left.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def log_samples(trainer: Trainer, split: str, rows: Sequence[Mapping[str, str]]) -> None:
@@ -18,7 +21,8 @@ def log_samples(trainer: Trainer, split: str, rows: Sequence[Mapping[str, str]])
     columns, cells = list(rows[0]), [list(row.values()) for row in rows]
     lines = [columns, ["---"] * len(columns), *([_literal(c) for c in row] for row in cells)]
     table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
-    atomic.write_text(Path(trainer.default_root_dir, split, "samples.md"), table)
+    run = RunDirectory(trainer.default_root_dir)
+    atomic.write_text(run.claim(run.root / split / "samples.md"), table)
     for logger in trainer.loggers:
         if isinstance(logger, WandbLogger):
             logger.log_text(f"{split}_samples", columns, cells, step=trainer.global_step)
@@ -27,7 +31,8 @@ def log_samples(trainer: Trainer, split: str, rows: Sequence[Mapping[str, str]])
 
 
 def _literal(text: str) -> str:
-    """A cell that shows as `text`, and never as Markdown or HTML."""
+    """A cell that shows as `text`: never as Markdown or HTML, nor as a command to a terminal."""
     special = r"[\\`*_\[\]|~$\u2028\u2029]"
     escaped = re.sub(special, lambda m: f"&#{ord(m[0])};", html.escape(text, quote=False))
-    return re.sub(r"\r\n?|\n", "<br>", escaped)
+    one_line = re.sub(r"\r\n?|\n", "<br>", escaped)
+    return _CONTROLS.sub(lambda m: m[0].encode("unicode_escape").decode(), one_line)

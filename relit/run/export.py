@@ -1,12 +1,17 @@
 """Weights that load without Lightning."""
 
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 from safetensors.torch import save_model
 from torch import nn
 
+from relit.run.ledger import Ledger
 from relit.runtime import atomic
+from relit.runtime.errors import RelitError
 
 WEIGHTS_FILE = "model.safetensors"
 
@@ -17,10 +22,62 @@ class WritesExport(Protocol):
 
 
 def export(module: nn.Module, folder: Path) -> None:
-    """Replace `folder` with a relit module's own export, or any other module's state dict."""
-    with atomic.replacing(folder) as partial:
-        partial.mkdir()
+    """Write a relit module's own export, or any other module's state dict."""
+
+    def write(partial: Path) -> None:
         if isinstance(module, WritesExport):
             module._write_export(partial)
         else:
             save_model(module, str(partial / WEIGHTS_FILE))
+
+    replace_export(folder, write)
+
+
+def replace_export(folder: Path, write: Callable[[Path], None]) -> None:
+    """Put what `write` makes in place of an earlier export. A user's files in it stay."""
+    folder = folder.resolve()  # A link stays a link.
+    refuse_foreign_folder(folder)
+    own = set(Ledger(folder).files())
+    has_other_files = folder.exists() and not own.issuperset(folder.iterdir())
+    # A shell that stands in the folder would be left in a deleted one.
+    in_place = has_other_files or folder == Path.cwd() or folder.is_mount()
+    with (_merging if in_place else atomic.replacing)(folder) as partial:
+        partial.mkdir()
+        write(partial)
+        files = [path for path in partial.rglob("*") if path.is_file()]
+        for path in files:
+            # safetensors makes its files private. The new folder's mode shows the umask.
+            with suppress(OSError):  # Some file systems have no modes.
+                path.chmod(partial.stat().st_mode & 0o666)
+        Ledger(partial).add(path.relative_to(partial).as_posix() for path in files)
+
+
+def refuse_foreign_folder(folder: Path) -> None:
+    is_free = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+    if not (is_free or Ledger(folder).path.exists()):
+        raise RelitError(f"{folder} is not an export of relit's; name a new or empty folder")
+
+
+@contextmanager
+def _merging(folder: Path) -> Iterator[Path]:
+    """Like `atomic.replacing`, but file by file, so that no other file is ever moved."""
+    ledger, partial = Ledger(folder), atomic.partial_path(folder / "export")
+    earlier = set(ledger.files()) - {ledger.path}
+    ledger.add([])  # After a kill, the folder must still count as an export.
+    try:
+        with atomic.naming(folder):
+            yield partial
+        names = Ledger(partial).names()
+        for path in (folder / name for name in sorted(names)):
+            if os.path.lexists(path) and path not in earlier:
+                raise RelitError(f"relit did not write {path}, and will not replace it; move it")
+        ledger.add(names)
+        for name in names:
+            (folder / name).parent.mkdir(exist_ok=True, parents=True)
+            atomic.sync(partial / name)
+            (partial / name).replace(folder / name)
+        for path in earlier - {folder / name for name in names}:
+            path.unlink()
+        Ledger(partial).path.replace(ledger.path)
+    finally:
+        atomic.remove(partial)

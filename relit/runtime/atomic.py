@@ -4,6 +4,7 @@ import errno
 import fcntl
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -13,15 +14,16 @@ from typing import IO, Any
 
 from relit.runtime.log import log
 
-PARTIAL_PATTERN = ".*.partial"
+PARTIAL_PATTERN = f".*.{'[0-9a-f]' * 8}.partial"
 # JSON may hold these raw, but Python's splitlines() would cut a record at them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
-def _partial(path: Path) -> Path:
+def partial_path(path: Path) -> Path:
     # Beside the target, because a rename is atomic only within one file system.
     path.parent.mkdir(parents=True, exist_ok=True)
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    # The name is cut, as it may already be as long as a name can be.
+    return path.with_name(f".{path.name[:50]}.{uuid.uuid4().hex[:8]}.partial")
 
 
 def sync(path: Path) -> None:
@@ -36,27 +38,44 @@ def sync(path: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
 
 
 @contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Make a failed write an OSError that names `path`, whichever library did the writing."""
+    try:
+        yield
+    except Exception as error:
+        # Libraries written in Rust, such as safetensors, give the number only in their message.
+        quoted = re.search(r"\(os error (\d+)\)", str(error))
+        number = int(quoted[1]) if quoted else getattr(error, "errno", None)
+        named = getattr(error, "filename", None)
+        if number is None or (named is not None and ".partial" not in str(named)):
+            raise
+        raise OSError(number, os.strerror(number), str(path)) from error
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Give a path at which to write a file or folder; once whole, it takes the place of `path`."""
-    partial, outgoing = _partial(path), _partial(path)
+    partial, outgoing = partial_path(path), partial_path(path)
     try:
-        yield partial
-        for written in (*partial.rglob("*"), partial):
-            sync(written)
-        if partial.is_dir() and path.exists():
-            path.rename(outgoing)
-        partial.replace(path)
-        sync(path.parent)
+        with naming(path):
+            yield partial
+            for written in (*partial.rglob("*"), partial):
+                sync(written)
+            if partial.is_dir() and path.exists():
+                path.rename(outgoing)
+            partial.replace(path)
+            sync(path.parent)
     finally:
-        remove(partial)
-        remove(outgoing)
+        for leftover in (partial, outgoing):
+            if os.path.lexists(leftover):  # Otherwise a read-only folder would raise again.
+                remove(leftover)
 
 
 def write_bytes(path: Path, content: bytes) -> None:
@@ -66,7 +85,8 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8", newline="")
+        # A file name that is not UTF-8 holds surrogates, and JSON reads their escapes back.
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
 
 
 def write_json(path: Path, value: Any) -> None:

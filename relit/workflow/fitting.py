@@ -7,7 +7,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from relit.callbacks.resume.trainer_setup import flush_loggers
 from relit.datamodules import BaseDataModule
-from relit.run import checkpoints
+from relit.run import checkpoints, starting_over
 from relit.run.curves import draw_curves
 from relit.run.directory import RunDirectory
 from relit.run.export import export
@@ -20,6 +20,9 @@ from .equipment import equip
 from .finished import describe, is_finished
 from .results import report, training_results
 
+# From the prefix of a split's results to the name of its data.
+_SPLITS = {"eval": "val", "test": "test"}
+
 
 def fit(
     trainer: Trainer,
@@ -28,6 +31,7 @@ def fit(
     *,
     load_best: bool = False,
     ckpt_path: str | Path | None = None,
+    start_over: bool = False,
 ) -> dict[str, float]:
     """Do what `relit fit` does, in the trainer's `default_root_dir`. Call it again to resume.
 
@@ -37,6 +41,8 @@ def fit(
         datamodule: Leave it out if the model has its own loaders.
         load_best: Evaluate and export the best checkpoint of the trainer's `ModelCheckpoint`.
         ckpt_path: A checkpoint from elsewhere to continue, until the run has one of its own.
+        start_over: Move the old run's files to `previous-<n>/` and begin again. A requeue of the
+            same SLURM job still resumes.
 
     Returns:
         The content of all_results.json.
@@ -49,30 +55,39 @@ def fit(
         raise RelitError("load_best needs a ModelCheckpoint callback with a `monitor`")
     run = RunDirectory(trainer.default_root_dir)
     description = describe(trainer, model, datamodule, load_best)
-    with requeue._owning(trainer):
-        if is_finished(run, description):
-            log.info(f"{run.root} is finished; raise max_epochs or max_steps to train on")
-            _load_final_weights(run, model, load_best)
-            return atomic.read_json(run.all_results)
+    scored = [split for split in _SPLITS if _has_data(trainer, model, datamodule, _SPLITS[split])]
+    start_over = start_over and starting_over.is_due(run)
+    if start_over and trainer.is_global_zero:
+        inputs = {"ckpt_path": ckpt_path, "pretrained": model.hparams.get("pretrained")}
+        starting_over.refuse_to_move(run, inputs)
+    with requeue._owning(trainer, start_over):
+        # The other ranks may see the old run while rank zero moves it.
+        if trainer.is_global_zero or not start_over:
+            if is_finished(run, description):
+                log.info(f"{run.root} is finished; raise max_epochs or max_steps to train on")
+                _load_final_weights(run, model, load_best)
+                return atomic.read_json(run.all_results)
+            results_files = (run.results(prefix) for prefix in ("train", *scored))
+            pictures = [run.curves] if trainer.loggers else []
+            run.refuse_foreign(run.model, run.finished_with, *results_files, *pictures)
         trainer.fit(model, datamodule=datamodule, ckpt_path=ckpt_path)
         if trainer.is_global_zero:
-            run.all_results.unlink(missing_ok=True)
+            run.claim(run.all_results).unlink(missing_ok=True)
         # Spawned ranks hand back their weights, but not what the data decided about the model.
         if load_best or requeue._resumption is None:
             _load_final_weights(run, model, load_best)
         results = training_results(trainer, model, run)
         if trainer.is_global_zero:
-            export(model, run.model)
-            if run.metrics.exists():
-                draw_curves(run.metrics, run.curves)
-        if _has_data(trainer, model, datamodule, "val"):
-            scores = trainer.validate(model, datamodule=datamodule, verbose=False)
-            results |= report(trainer, "eval", scores)
-        if _has_data(trainer, model, datamodule, "test"):
-            scores = trainer.test(model, datamodule=datamodule, verbose=False)
-            results |= report(trainer, "test", scores)
+            export(model, run.claim(run.model))
+            if trainer.loggers and run.metrics.exists():
+                draw_curves(run.metrics, run.claim(run.curves))
+        for prefix in scored:
+            evaluate = trainer.validate if prefix == "eval" else trainer.test
+            results |= report(
+                trainer, prefix, evaluate(model, datamodule=datamodule, verbose=False)
+            )
         if trainer.is_global_zero:
-            atomic.write_json(run.finished_with, description)
+            atomic.write_json(run.claim(run.finished_with), description)
             atomic.write_json(run.all_results, results)
         trainer.strategy.barrier()
         flush_loggers(trainer)

@@ -20,7 +20,8 @@ def report(trainer: Trainer, prefix: str, outputs: list[Mapping[str, float]]) ->
         for name, value in output.items()
     }
     if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-        atomic.write_json(RunDirectory(trainer.default_root_dir).results(prefix), results)
+        run = RunDirectory(trainer.default_root_dir)
+        atomic.write_json(run.claim(run.results(prefix)), results)
     log.info(", ".join(f"{name} {value:.5g}" for name, value in results.items()))
     return results
 

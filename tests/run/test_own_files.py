@@ -1,0 +1,220 @@
+"""relit replaces, moves and deletes nothing that it did not write."""
+
+import json
+import os
+import stat
+
+import pytest
+import torch
+from lightning import seed_everything
+from lightning.pytorch.loggers import CSVLogger
+
+import relit
+from relit import RelitError
+from relit.callbacks import EpochWeights, Requeue
+from relit.datamodules import BaseDataModule
+from relit.run.export import export
+from relit.run.ledger import LEDGER_FILE
+from tests.support import processes, tiny_qa
+from tests.support.own_module import Noisy, Regressor
+from tests.support.resuming import SignalAt, run_state
+from tests.support.toy_module import quiet_trainer
+
+
+def parts(root, *callbacks, lr=0.05, **options):
+    seed_everything(0, verbose=False)
+    defaults = {"max_epochs": 2, "logger": CSVLogger(root), "log_every_n_steps": 1}
+    trainer = quiet_trainer(*callbacks, default_root_dir=root, **defaults | options)
+    return trainer, Regressor(lr), BaseDataModule(Noisy(7), Noisy(3), Noisy(3), batch_size=2)
+
+
+def fit(root, *callbacks, start_over=False, ckpt_path=None, **options):
+    given = parts(root, EpochWeights(), *callbacks, **options)
+    return relit.fit(*given, start_over=start_over, ckpt_path=ckpt_path)
+
+
+def stop(root, step, *callbacks, **options):
+    with pytest.raises(SystemExit, match="75"):
+        fit(root, SignalAt(step=step), *callbacks, **options)
+
+
+def put(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text("mine")
+
+
+def intact(root, *names):
+    return all((root / name).read_text() == "mine" for name in names)
+
+
+WRITTEN_BY_ANY_FIT = [
+    *("all_results.json", "progress.json", "metrics.csv", ".lock", "checkpoints/resume-3.ckpt")
+]
+WRITTEN_AT_THE_END = [
+    *("model/model.safetensors", "model/__init__.py", "model", "epochs/2/notes.txt", "run.json"),
+    *("curves.png", "train_results.json", "eval_results.json", "test_results.json"),
+]
+
+
+@pytest.mark.parametrize("name", WRITTEN_BY_ANY_FIT + WRITTEN_AT_THE_END)
+@pytest.mark.parametrize("start_over", [False, True])
+def test_a_users_file_in_the_way_is_refused_before_training(name, start_over, tmp_path):
+    put(tmp_path, name)
+    seen = SignalAt()
+    with pytest.raises(RelitError, match=f"did not write {tmp_path}/{name.split('/')[0]}"):
+        fit(tmp_path, seen, start_over=start_over)
+    assert intact(tmp_path, name) and not seen.batches
+
+
+@pytest.mark.parametrize("name", WRITTEN_BY_ANY_FIT)
+def test_a_plain_trainer_is_refused_only_the_names_that_it_writes(name, tmp_path):
+    put(tmp_path, name, "model/mine.py", "run.json", "config.yaml")
+    trainer, module, data = parts(tmp_path, Requeue())
+    with pytest.raises(RelitError, match=f"did not write .*{name}"):
+        trainer.fit(module, data)
+    assert intact(tmp_path, name)
+    (tmp_path / name).unlink()
+    trainer, module, data = parts(tmp_path, Requeue())
+    trainer.fit(module, data)
+    assert trainer.global_step == 8 and intact(tmp_path, "model/mine.py", "run.json", "config.yaml")
+
+
+@pytest.mark.parametrize("keeps_ledger", [True, False])
+def test_a_folder_that_appears_beside_a_stopped_run_is_refused(keeps_ledger, tmp_path):
+    stop(tmp_path, 5)
+    put(tmp_path, "model/model.safetensors")
+    if not keeps_ledger:
+        for ledger in tmp_path.rglob(LEDGER_FILE):
+            ledger.unlink()
+    with pytest.raises(RelitError, match=r"did not write \S+/model,"):
+        fit(tmp_path)
+    (tmp_path / "model").rename(tmp_path / "mine")
+    assert fit(tmp_path)["train_steps"] == 8
+
+
+def test_a_users_folder_in_place_of_the_export_is_refused(tmp_path):
+    fit(tmp_path)
+    (tmp_path / "model").rename(tmp_path / "exported")
+    put(tmp_path, "model/model.safetensors")
+    with pytest.raises(RelitError, match=r"did not write \S+/model,"):
+        fit(tmp_path, max_epochs=3)
+
+
+def test_a_users_files_among_relits_outlast_a_longer_run(tmp_path):
+    mine = ("model/README.md", "model/notes/a.txt", "test/test_it.py", ".download.partial")
+    fit(tmp_path / "run")
+    put(tmp_path / "run", *mine)
+    fit(tmp_path / "run", max_epochs=3)
+    fit(tmp_path / "unbroken", max_epochs=3)
+    assert intact(tmp_path / "run", *mine)
+    put(tmp_path / "unbroken", *mine)
+    assert run_state(tmp_path / "run") == run_state(tmp_path / "unbroken")
+
+
+def test_a_hugging_face_output_dir_is_not_a_finished_run(tmp_path):
+    theirs = {"epoch": 3.0, "train_loss": 0.1, "train_runtime": 9.0, "train_steps_per_second": 2.0}
+    for name in ("all_results.json", "train_results.json"):
+        (tmp_path / name).write_text(json.dumps(theirs, indent=4, sort_keys=True))
+    with pytest.raises(RelitError, match=r"did not write .*all_results\.json"):
+        fit(tmp_path)
+
+
+def test_an_export_follows_a_link_and_the_umask(tmp_path):
+    (tmp_path / "scratch").mkdir()
+    (tmp_path / "link").symlink_to("scratch")
+    for mask, mode in ((0o022, 0o644), (0o007, 0o660)):
+        earlier = os.umask(mask)
+        try:
+            export(torch.nn.Linear(2, 2), tmp_path / "link")
+        finally:
+            os.umask(earlier)
+        assert stat.S_IMODE((tmp_path / "scratch/model.safetensors").stat().st_mode) == mode
+    assert (tmp_path / "link").is_symlink()
+
+
+# Starting over.
+
+
+def test_starting_over_moves_the_runs_files_and_only_those(tmp_path):
+    root, mine = tmp_path / "run", ("notes.txt", "checkpoints/base.ckpt", "eval/score.py")
+    fit(root)
+    old = run_state(root)
+    put(root, *mine)
+    fit(root, lr=0.01, start_over=True)
+    fit(tmp_path / "fresh", lr=0.01)
+    assert intact(root, *mine) and run_state(root / "previous-1") == old
+    for name in mine:
+        (root / name).unlink()
+    (root / "previous-1").rename(tmp_path / "old")
+    assert run_state(root) == run_state(tmp_path / "fresh") != old
+    assert fit(tmp_path / "old", max_epochs=3)["train_steps"] == 12
+
+
+@pytest.mark.parametrize(
+    ("job", "counter"),
+    [
+        ("SLURM_JOB_ID", "SLURM_RESTART_COUNT"),
+        ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"),
+    ],
+)
+def test_a_restart_of_the_job_that_started_over_resumes(job, counter, tmp_path, monkeypatch):
+    def first_batch(job_id, restarts):
+        monkeypatch.setenv(job, job_id)
+        monkeypatch.setenv(counter, str(restarts))
+        seen = SignalAt(tick=2, signal="SIGTERM")
+        with pytest.raises(SystemExit, match="75"):
+            fit(tmp_path, seen, start_over=True, num_sanity_val_steps=0)
+        return seen.batches[0], len(list(tmp_path.glob("previous-*")))
+
+    stop(tmp_path, 1, lr=0.3)
+    assert first_batch("7", 0) == ((0, 0), 1)
+    assert first_batch("7", 1) == ((0, 2), 1)
+    assert first_batch("8", 1) == ((0, 0), 2)  # It was preempted before it could start over.
+    assert first_batch("8", 1) == ((0, 0), 3)  # The command is given again in one allocation.
+
+
+def test_starting_over_does_not_move_what_the_new_run_reads(tmp_path):
+    stop(tmp_path, 1)
+    checkpoint = tmp_path / "checkpoints/resume-00000001.ckpt"
+    with pytest.raises(RelitError, match="would move ckpt_path"):
+        fit(tmp_path, start_over=True, ckpt_path=checkpoint)
+    assert checkpoint.exists()
+
+
+@pytest.mark.slow
+def test_the_flag_starts_another_model_over_on_two_ranks_and_is_not_stored(tmp_path):
+    config, run = tiny_qa.write_config(tmp_path, trainer={"max_steps": 2}), tmp_path / "run"
+    put(run, "config.yaml")
+    assert f"did not write {run}/config.yaml" in processes.relit("fit", *config, code=1)
+    (run / "config.yaml").unlink()
+    processes.relit("fit", *config)
+    wider = f"--model.pretrained={tiny_qa.save_model(tmp_path / 'wider', hidden_size=24)}"
+    output = processes.relit("fit", "--start_over", *config, wider, ranks=2)
+    assert f"moved the old run to {run}/previous-1" in output
+    for folder, size in ((run, 24), (run / "previous-1", 16)):
+        assert json.loads((folder / "model/config.json").read_text())["hidden_size"] == size
+    assert "start_over" not in (run / "config.yaml").read_text()
+
+
+# Variables in a folder's name.
+
+
+@pytest.mark.slow
+def test_the_command_expands_variables_in_folders_or_refuses(tmp_path):
+    trainer = {"default_root_dir": "~/task-${SLURM_ARRAY_TASK_ID}", "max_steps": 1}
+    config = tiny_qa.write_config(tmp_path, trainer=trainer, data={"cache_dir": "$HOME/cache"})
+    env = {"HOME": str(tmp_path)}
+    output = processes.relit("fit", *config, env=env, code=1)
+    assert "nothing has filled in ${SLURM_ARRAY_TASK_ID}" in output
+    processes.relit("fit", *config, env=env | {"SLURM_ARRAY_TASK_ID": "3"}, cwd=tmp_path)
+    assert f"default_root_dir: {tmp_path}/task-3" in (tmp_path / "task-3/config.yaml").read_text()
+    assert (tmp_path / "task-3/metrics.csv").exists() and any((tmp_path / "cache").iterdir())
+    assert not [path for path in tmp_path.iterdir() if path.name[0] in "~$"]
+
+
+@pytest.mark.parametrize("name", ["${SLURM_ARRAY_TASK_ID}", "run-$SLURM_JOB_ID/a", "%A_%a"])
+def test_python_refuses_a_folder_with_a_placeholder(name, tmp_path):
+    with pytest.raises(RelitError, match="nothing has filled in"):
+        fit(tmp_path / name)
+    assert not any(tmp_path.iterdir())

@@ -1,5 +1,7 @@
 """One DataModule per task, and the loader and splits beneath them."""
 
+from relit.tasks.handshake import DataInfo
+
 from .base import BaseDataModule
 from .causal_lm import CausalLMDataModule
 from .image import ImageDataModule
@@ -8,14 +10,17 @@ from .qa import QADataModule
 from .screenshot import ScreenshotDataModule
 from .seq2seq import Seq2SeqDataModule
 from .splits import split_subsets
+from .task import TaskDataModule
 
 __all__ = [
     "BaseDataModule",
     "CausalLMDataModule",
+    "DataInfo",
     "ImageDataModule",
     "QADataModule",
     "ResumableLoader",
     "ScreenshotDataModule",
     "Seq2SeqDataModule",
+    "TaskDataModule",
     "split_subsets",
 ]

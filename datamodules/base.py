@@ -1,32 +1,32 @@
-"""The DataModule that all tasks share: sources, splits, the handshake and loaders."""
+"""What every DataModule does: sources, splits, the handshake with the module, and loaders."""
 
-import os
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+import copy
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
-import numpy as np
-import pyarrow as pa
 from lightning import LightningDataModule
 from torch.utils.data import default_collate
 
 from relit.models.loading import TokenizerSource, load_tokenizer
 from relit.runtime import ranks
 from relit.runtime.advice import NoValidationData, hide_needless_advice
+from relit.runtime.deprecation import link_renamed
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
-from relit.tasks.handshake import DataOffer, ModelOffer, Negotiates, WatchesSignals
+from relit.tasks.handshake import DataInfo, MeetsData, ModelInfo, WatchesSignals
 
-from . import preview
 from .loader import ResumableLoader, may_reorder
 from .pipeline.batching import TaskBatcher
 from .pipeline.cache import Cache, Interrupted, default_folder
+from .pipeline.description import DataOptions, Task
+from .pipeline.notes import Notes
 from .pipeline.order import longest_first
 from .pipeline.preparation import Preparation, Prepared
-from .sources.reading import read_records, source_signature
-from .streaming.loader import Notes, StreamLoader
+from .streaming.loader import StreamLoader
 from .streaming.preparation import StreamPreparation, check_options
 
 # `fit` reads the test set too, so that a fault in it shows before training, not after.
@@ -37,12 +37,28 @@ _SPLITS_OF_STAGE = {
     "test": ("test",),
     "predict": ("predict",),
 }
+_RENAMED = {
+    "_fields": "record_fields",
+    "_label_fields": "label_fields",
+    "_unique_field": "unique_field",
+    "_group_field": "group_field",
+    "_negotiate": "configure_task",
+    "_parse": "parse_record",
+    "_record_schema": "record_schema",
+    "_encode": "encode_records",
+    "_settings": "example_settings",
+    "_example_schema": "example_schema",
+    "_transform": "transform_example",
+    "_collate": "collate_examples",
+    "_count": "count_targets",
+    "_shown": "preview_batch",
+}
 
 
 # A dataclass, so that each task inherits these arguments and their help instead of repeating them.
 @dataclass(eq=False, repr=False)
 class BaseDataModule(LightningDataModule):
-    """Splits and loads any map-style data set, resumably. The task DataModules build on it.
+    """Splits and loads any map-style data set, resumably. `TaskDataModule` builds on it.
 
     Args:
         train: A file, folder, glob, URL or hub data set; in Python also a list or a data set.
@@ -89,19 +105,19 @@ class BaseDataModule(LightningDataModule):
     shard_cache_dir: str | Path | None = None
     shard_cache_gb: float = 20.0
 
-    _fields: ClassVar[tuple[str, ...]] = ()
-    _label_fields: ClassVar[tuple[str, ...]] = ()
-    _unique_field: ClassVar[str | None] = None
-    # Records that agree in this field stay on one side of a split.
-    _group_field: ClassVar[str | None] = None
-    # Evaluation batches examples by the length of this column, where a batch runs to its longest.
-    _sort_column: ClassVar[str | None] = None
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if not hasattr(cls, "record_fields") and any(hasattr(cls, old) for old in _RENAMED):
+            from .old_hooks import OldStyleTask
+
+            cls.__bases__ = (*(b for b in cls.__bases__ if b is not BaseDataModule), OldStyleTask)
+        link_renamed(cls, _RENAMED)
 
     def __post_init__(self) -> None:
         super().__init__()
         hide_needless_advice()
         for split in ("val", "test"):
-            if self._fraction(split) and getattr(self, split) is not None:
+            if getattr(self, f"{split}_fraction") and getattr(self, split) is not None:
                 raise RelitError(f"give either {split} or {split}_fraction, not both")
         fractions = (self.val_fraction, self.test_fraction)
         if min(fractions) < 0 or sum(fractions) > 1 - 1e-9:
@@ -112,11 +128,12 @@ class BaseDataModule(LightningDataModule):
         for name, least in (("batch_size", 1), ("eval_batch_size", 1), ("num_workers", 0)):
             if getattr(self, name) is not None and getattr(self, name) < least:
                 raise RelitError(f"{name} must be at least {least}, not {getattr(self, name)}")
-        check_options(self)
+        check_options(self._options, self.streaming)
         self._stream_notes = Notes()
-        self._model = ModelOffer()
+        self.model_info = ModelInfo()
         self._tokenizer: Any = None
         self._prepared: dict[str, Prepared] = {}
+        self._watchers: list[WatchesSignals] = []
 
     def prepare_data(self) -> None:
         """Fill the cache. Lightning calls this in one process per node."""
@@ -137,14 +154,14 @@ class BaseDataModule(LightningDataModule):
             unit = "records, streamed" if self.streaming else "examples"
             log.info(f"{split}: {len(prepared[split].dataset):,} {unit}")
             for note, count in (+prepared[split].notes).items():
-                log.warning(f"{self._label(split)}: {note}: {count:,}")
+                log.warning(f"{self._options.label(split)}: {note}: {count:,}")
         self._prepared |= prepared
-        if module := self._partner():
-            module._accept(self._answer())
+        if module := self.attached_module():
+            module._meet_data(self.data_info())
 
     def teardown(self, stage: str) -> None:
         if self.streaming:
-            self._stream_notes.report(self._label)
+            self._stream_notes.report(self._options.label)
 
     def train_dataloader(self) -> ResumableLoader:
         return self._loader("train")
@@ -166,115 +183,107 @@ class BaseDataModule(LightningDataModule):
             split: train, val, test or predict.
             limit: How many examples; in a stream, records.
         """
-        return preview.show_batch(self, model, split, limit)
+        if split not in (splits := _SPLITS_OF_STAGE[None]):
+            raise RelitError(f"split is one of {', '.join(splits)}, not {split!r}")
+        if limit < 1:
+            raise RelitError(f"limit must be at least 1, not {limit}")
+        if isinstance(model, str):
+            raise RelitError(
+                f"show_batch takes the module first; write show_batch(split={model!r})"
+            )
+        # The copy has no trainer, so that looking changes nothing about a later fit.
+        view = copy.copy(self)
+        view._prepared, view._stream_notes = {}, Notes()
+        view.batch_size = view.eval_batch_size = limit
+        view.num_workers = 0
+        module = self.attached_module() if model is None else model
+        if isinstance(module, MeetsData):
+            view.model_info = module.model_info()
+        batches: Any = iter(view._loader(split))
+        with closing(batches):
+            return view._preview(next(batches))
+
+    def attached_module(self) -> MeetsData | None:
+        """The relit module that the trainer runs with this data, if there is one."""
+        module = self.trainer and self.trainer.lightning_module
+        return module if isinstance(module, MeetsData) else None
+
+    def data_info(self) -> DataInfo:
+        return DataInfo(self._tokenizer)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"trainer": None}  # Spawned workers need no copy of the model.
+        # Spawned workers need no copy of the model.
+        return self.__dict__ | {"trainer": None, "_watchers": []}
 
-    # What a task defines, in the order in which data passes through it.
+    # `TaskDataModule` replaces these three.
 
-    def _negotiate(self, preparation: Preparation) -> None:
-        """Check the options against `_model` and `_tokenizer`; build what training data decides."""
+    def _configure(self) -> None:
+        pass
 
-    def _signature(self, split: str) -> Any:
-        """Changes whenever `_read` or `_parse` may give something else."""
-        return source_signature(getattr(self, split), name=split)
+    def _task(self) -> Task:
+        collate = partial(_collate_plainly, self.collator or default_collate)
+        return Task(type(self).__qualname__, collate, self._tokenizer)
 
-    def _read(self, split: str) -> Iterator[tuple[str, dict[str, Any]]]:
-        optional = self._label_fields if split == "predict" else ()
-        source = getattr(self, split)
-        return read_records(
-            source, fields=self._fields, columns=self.columns, name=split, optional=optional
-        )
-
-    def _streamed(self, source: Any, split: str) -> Any:
-        """What a stream reads in place of `_read`: a source of records, or `OwnFiles`."""
-        return source
-
-    def _parse_options(self) -> Any:
-        """The options that shape `_parse`. They must hold across the resume of a stream."""
-
-    def _record_schema(self) -> pa.Schema | None:
-        """The columns that `_parse` returns. None takes the user's data set as it is."""
-        return None
-
-    def _parse(self, record: dict[str, Any], labelled: bool) -> dict[str, Any] | None:
-        """Check one record, raising RelitError with the cause. None skips and counts a blank."""
-        raise NotImplementedError
-
-    def _settings(self) -> dict[str, Any]:
-        """The options that shape examples. They key the cache and must hold across a resume."""
-        return {}
-
-    def _example_schema(self, split: str) -> pa.Schema | None:
-        """The columns that `_encode` yields. None makes each record an example."""
-        return None
-
-    def _encode(
-        self, records: list[dict[str, Any]], split: str, notes: Counter[str]
-    ) -> Iterable[dict[str, Any]]:
-        """Tokenise, once. Count in `notes` whatever is cut or cannot be used."""
-        raise NotImplementedError
-
-    def _transform(self, example: Any, rng: np.random.Generator, split: str) -> Any:
-        """Work on one example in a worker. `rng` is new each epoch, and fixed in evaluation."""
-        return example
-
-    def _collate(self, examples: list[Any], split: str) -> Any:
-        return (self.collator or default_collate)(examples)
-
-    def _count(self, batch: Any) -> dict[str, int]:
-        """What each loss component of the batch is a sum over, by the component's name."""
-        raise NotImplementedError
-
-    def _shown(self, batch: Any) -> Any:
+    def _preview(self, batch: Any) -> Any:
         return batch
 
-    def _answer(self) -> DataOffer:
-        return DataOffer(tokenizer=self._tokenizer)
-
     # The machinery.
+
+    @property
+    def _options(self) -> DataOptions:
+        return DataOptions.of(self)
+
+    def _has(self, split: str) -> bool:
+        return self._options.source(split) is not None
 
     def _prepare(self, stage: str | None, interruptible: bool) -> dict[str, Prepared]:
         splits = _SPLITS_OF_STAGE[stage]
         if stage is not None and not self._has(splits[0]):
             raise RelitError(f"there is no {splits[0]} data; set data.{splits[0]}")
-        watchers = self._signal_watchers() if interruptible else []
-        for watcher in watchers:
+        self._watchers = self._signal_watchers() if interruptible else []
+        for watcher in self._watchers:
             watcher._watch()
-        if module := self._partner():
-            self._model = module._offer()
-        given = self.tokenizer
-        self._tokenizer = self._model.tokenizer if given is None else load_tokenizer(given)
-        folder = Path(self.cache_dir).expanduser() if self.cache_dir else default_folder()
-        cache = Cache(folder, lambda: any(watcher._signalled() for watcher in watchers))
-        preparation = (StreamPreparation if self.streaming else Preparation)(self, cache)
-        self._negotiate(preparation)
+        if module := self.attached_module():
+            self.model_info = module.model_info()
+        self._tokenizer = self._choose_tokenizer()
+        self._configure()
+        preparation = self._preparation()
         return {split: preparation.examples(split) for split in splits if self._has(split)}
+
+    def _choose_tokenizer(self) -> Any:
+        if self.tokenizer is None:
+            return self.model_info.tokenizer
+        tokenizer, limit = load_tokenizer(self.tokenizer), self.model_info.vocab_size
+        if limit is not None and (size := len(tokenizer)) > limit:
+            raise RelitError(f"the tokenizer has {size:,} tokens, the model only {limit:,}")
+        return tokenizer
+
+    def _preparation(self) -> Preparation:
+        folder = Path(self.cache_dir).expanduser() if self.cache_dir else default_folder()
+        cache = Cache(folder, lambda: any(watcher._signalled() for watcher in self._watchers))
+        kind = StreamPreparation if self.streaming else Preparation
+        return kind(self._options, self._task(), cache)
 
     def _loader(self, split: str) -> ResumableLoader:
         if not self._has(split):
             raise RelitError(f"there is no {split} data; set data.{split}")
         if split not in self._prepared:
             self.setup({"train": "fit", "val": "validate"}.get(split, split))
-        prepared = self._prepared[split]
+        prepared, task = self._prepared[split], self._task()
         size = self.batch_size if split == "train" else self.eval_batch_size or self.batch_size
+        options: dict[str, Any] = {"seed": self.seed, "num_workers": self.num_workers}
         loader: ResumableLoader
         if self.streaming:
-            loader = StreamLoader(prepared.dataset, size, self, split)
-        else:
-            loader = ResumableLoader(
-                prepared.dataset,
-                size,
-                shuffle=split == "train",
-                seed=self.seed,
-                collate_fn=self.collator,
-                num_workers=self.num_workers,
+            loader = StreamLoader(
+                prepared.dataset, size, task, split, self._stream_notes, **options
             )
-            if self._fields:
-                loader._batcher = TaskBatcher(prepared.dataset, self, split)
-            if self._sort_column and self._partner() and may_reorder(self.trainer, split):
-                loader._fixed_order = longest_first(prepared.dataset.data[self._sort_column])
+        else:
+            options |= {"shuffle": split == "train", "collate_fn": self.collator}
+            loader = ResumableLoader(prepared.dataset, size, **options)
+            if task.count is not None:
+                loader._batcher = TaskBatcher(prepared.dataset, task, split, self.seed)
+            if task.sort_column and self.attached_module() and may_reorder(self.trainer, split):
+                loader._fixed_order = longest_first(prepared.dataset.data[task.sort_column])
         loader._identity = prepared.identity
         if split == "train" and "val" in self._prepared:
             # Best scores and early stopping carry over, so they must stay comparable.
@@ -283,48 +292,10 @@ class BaseDataModule(LightningDataModule):
         loader._follow(self.trainer)
         return loader
 
-    def _dataset_as_given(self, split: str) -> Any:
-        source = getattr(self, split)
-        is_location = isinstance(source, str | os.PathLike)
-        dataset = [record for _, record in self._read(split)] if is_location else source
-        if not hasattr(dataset, "__len__"):
-            raise RelitError(f"{self._label(split)} is not a map-style data set")
-        if len(dataset) == 0:
-            raise RelitError(f"{self._label(split)} has no records")
-        return dataset
-
-    def _require_tokenizer(self) -> Any:
-        if self._tokenizer is None:
-            how = "" if self.trainer else ", and pass the module to show_batch"
-            raise RelitError(
-                f"{self._name()} has no tokenizer; give it or the module `tokenizer`{how}"
-            )
-        size, limit = len(self._tokenizer), self._model.vocab_size
-        if self.tokenizer is not None and limit is not None and size > limit:
-            raise RelitError(f"the tokenizer has {size:,} tokens, the model only {limit:,}")
-        return self._tokenizer
-
-    def _transforms(self) -> bool:
-        return type(self)._transform is not BaseDataModule._transform
-
-    def _partner(self) -> Negotiates | None:
-        module = self.trainer and self.trainer.lightning_module
-        return module if isinstance(module, Negotiates) else None
-
     def _signal_watchers(self) -> list[WatchesSignals]:
         callbacks = getattr(self.trainer, "callbacks", [])
         return [callback for callback in callbacks if isinstance(callback, WatchesSignals)]
 
-    def _fraction(self, split: str) -> float:
-        return getattr(self, f"{split}_fraction", 0.0)
 
-    def _has(self, split: str) -> bool:
-        return getattr(self, "train" if self._fraction(split) else split) is not None
-
-    def _label(self, split: str) -> str:
-        source = getattr(self, "train" if self._fraction(split) else split)
-        named = isinstance(source, str | os.PathLike)
-        return f"the {split} data in {source}" if named else f"the {split} data"
-
-    def _name(self) -> str:
-        return type(self).__qualname__
+def _collate_plainly(collate: Callable[[list[Any]], Any], examples: list[Any], split: str) -> Any:
+    return collate(examples)

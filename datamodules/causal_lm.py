@@ -3,7 +3,7 @@
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -18,12 +18,10 @@ from relit.tasks.midi import MidiCodec, midi_settings
 from relit.tasks.vocabulary import origin_of
 
 from . import preview
-from .base import BaseDataModule
 from .pipeline.padding import padded
-from .pipeline.preparation import Preparation
 from .sources.files import find_files
 from .sources.own_files import OwnFiles
-from .sources.reading import source_signature
+from .task import TaskDataModule
 from .text import sequences
 from .text.sequence_files import SUFFIXES, read_files
 from .text.syntax_trees import KINDS
@@ -36,7 +34,7 @@ _FOR_SCORING = {"kinds": pa.binary(), "prompt_length": pa.int32(), "name": pa.st
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class CausalLMDataModule(BaseDataModule):
+class CausalLMDataModule(TaskDataModule):
     """Records with `text` or `tokens`, or files of code or music.
 
     An example is one window. Fractions count records, so no file or piece is on both sides.
@@ -64,7 +62,7 @@ class CausalLMDataModule(BaseDataModule):
     vocabulary_size: int = 100_000
     midi: dict[str, Any] | None = None
 
-    _fields = ("text", "tokens", "extended")
+    record_fields = ("text", "tokens", "extended")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -79,23 +77,23 @@ class CausalLMDataModule(BaseDataModule):
         self._codec: MidiCodec | None = None
         self._built: tuple[Any, Any] = (None, None)
 
-    def _negotiate(self, preparation: Preparation) -> None:
-        limit = self._model.max_positions
+    def configure_task(self, records: Callable[[str], Any]) -> None:
+        limit = self.model_info.max_positions
         self._length = length = self.max_length or min(limit or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
         if limit is not None and length > limit:
             raise RelitError(f"max_length is {length}, but the model reads only {limit}")
         for name in ("stride", "prompt_length"):
             if (value := getattr(self, name)) is not None and not 0 < value < length:
                 raise RelitError(f"{name} must be from 1 to below max_length {length}, not {value}")
-        if self._model.needs_prompts and self.prompt_length is None:
+        if self.model_info.task.get("needs_prompts") and self.prompt_length is None:
             raise RelitError("continuation_metrics need prompts; set data.prompt_length")
-        self._vocab_size = self._model.vocab_size
-        if self._tokenizer is not None or self.format == "documents":
-            self._require_tokenizer()
+        self._vocab_size = self.model_info.vocab_size
+        if self.format == "documents":
+            _ = self.active_tokenizer  # It raises if there is none.
         if self.format == "midi":
             self._agree_on_midi()
         elif self.format in _TREE_FORMATS and self._tokenizer is None:
-            self._build_vocabulary(preparation)
+            self._build_vocabulary(records)
         elif self.format in _TREE_FORMATS and not self._tokenizer.is_fast:
             raise RelitError("syntax trees need a fast tokenizer, for its character offsets")
         if origin_of(self._tokenizer) is not None:
@@ -117,24 +115,16 @@ class CausalLMDataModule(BaseDataModule):
                 "use the release of miditok that it was trained with"
             )
 
-    def _build_vocabulary(self, preparation: Preparation) -> None:
+    def _build_vocabulary(self, records: Callable[[str], Any]) -> None:
         if not self._has("train"):
             raise RelitError(
                 "the model has no vocabulary, and there is no train data to build one from; "
                 "give a trained model, or set data.train"
             )
-        train = preparation.records("train")
-        if self._built[0] != (key := [train.identity, self.vocabulary_size]):
-            self._built = key, sequences.commonest_words(train.dataset, self.vocabulary_size)
+        train = records("train")
+        if self._built[0] != (key := [train._fingerprint, self.vocabulary_size]):
+            self._built = key, sequences.commonest_words(train, self.vocabulary_size)
         self._tokenizer = self._built[1]
-
-    def _signature(self, split: str) -> Any:
-        if self.format == "records":
-            return [super()._signature(split), self.token_dtype, self._tokenizer is None]
-        paths = self._paths(getattr(self, split), split)
-        files = source_signature(paths, SUFFIXES[self.format], split)
-        # Each release of Python has trees of its own.
-        return [files, self.format, sys.version_info[:2], self._codec and self._codec.settings]
 
     def _paths(self, source: Any, split: str) -> Any:
         paths = source if isinstance(source, list | tuple) else [source]
@@ -142,25 +132,27 @@ class CausalLMDataModule(BaseDataModule):
             raise RelitError(f"with format {self.format}, {split} must name files or folders")
         return source
 
-    def _read(self, split: str) -> Iterator[tuple[str, dict[str, Any]]]:
-        if self.format == "records":
-            return super()._read(split)
-        return read_files(self._paths(getattr(self, split), split), self.format, self._codec)
-
-    def _streamed(self, source: Any, split: str) -> Any:
+    def locate_source(self, source: Any, split: str) -> Any:
         if self.format == "records":
             return source
         files = find_files(self._paths(source, split), SUFFIXES[self.format])
         read = partial(read_files, file_format=self.format, midi=self._codec)
         return OwnFiles([[file] for file in files], read, one_record_each=self.format != "py150")
 
-    def _parse_options(self) -> Any:
-        return self.token_dtype
+    def parse_settings(self) -> dict[str, Any]:
+        return {
+            "format": self.format,
+            "token_dtype": self.token_dtype,
+            "reading text": self.format == "records" and self._tokenizer is not None,
+            # Each release of Python has trees of its own.
+            "Python": sys.version_info[:2] if self.format == "python" else None,
+            "midi": self._codec and self._codec.settings,
+        }
 
-    def _record_schema(self) -> pa.Schema:
+    def record_schema(self) -> pa.Schema:
         return sequences.SCHEMA
 
-    def _parse(self, record: dict[str, Any], labelled: bool) -> dict[str, Any] | None:
+    def parse_record(self, record: dict[str, Any], labelled: bool) -> dict[str, Any] | None:
         if self.format == "records":
             row = sequences.parse(record, self.token_dtype, self._tokenizer is not None)
         else:
@@ -169,7 +161,7 @@ class CausalLMDataModule(BaseDataModule):
         # A blank prompt is kept, so that predictions stay in line with their inputs.
         return None if blank and labelled else row
 
-    def _settings(self) -> dict[str, Any]:
+    def example_settings(self) -> dict[str, Any]:
         built = self.format in _TREE_FORMATS and origin_of(self._tokenizer) is not None
         return {
             "format": self.format,
@@ -181,10 +173,10 @@ class CausalLMDataModule(BaseDataModule):
             "the model's vocab_size": self._vocab_size,
         }
 
-    def _example_schema(self, split: str) -> pa.Schema:
+    def example_schema(self, split: str) -> pa.Schema:
         return pa.schema(_WINDOW | ({} if split == "train" else _FOR_SCORING))
 
-    def _encode(
+    def encode_records(
         self, records: list[dict[str, Any]], split: str, notes: Counter[str]
     ) -> Iterator[dict[str, Any]]:
         ending = "open" if split == "predict" else "eos" if self.add_eos else "as is"
@@ -226,7 +218,7 @@ class CausalLMDataModule(BaseDataModule):
             }
             prompt_length = 0
 
-    def _collate(self, examples: list[dict[str, Any]], split: str) -> dict[str, Any]:
+    def collate_examples(self, examples: list[dict[str, Any]], split: str) -> dict[str, Any]:
         rows = [example["input_ids"] for example in examples]
         lengths = [len(row) for row in rows]
         mask = padded([[1] * length for length in lengths], 0)
@@ -252,9 +244,9 @@ class CausalLMDataModule(BaseDataModule):
             batch["names"] = [example["name"] for example in examples]
         return batch
 
-    def _count(self, batch: CausalLMBatch) -> dict[str, int]:
+    def count_targets(self, batch: CausalLMBatch) -> dict[str, int]:
         spans = zip(batch["lengths"], batch["extended"], strict=True)
         return {"loss": sum(length - max(1, extended) for length, extended in spans)}
 
-    def _shown(self, batch: CausalLMBatch) -> Any:
+    def preview_batch(self, batch: CausalLMBatch) -> Any:
         return preview.sequences(batch, self._tokenizer)

@@ -1,6 +1,6 @@
 """Photos, cropped and masked for `PixelMAEModule`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,21 +13,19 @@ from relit.models.pixel import PixelMAEConfig
 from relit.patches import patchify
 from relit.runtime.errors import RelitError
 from relit.tasks.batches import PixelBatch
-from relit.tasks.handshake import DataOffer, PixelAnswer
+from relit.tasks.handshake import DataInfo
 from relit.tasks.masking import masked_count, uniform_mask
 from relit.tasks.photos import centre_crop, random_crop
 from relit.tasks.screenshots import in_channels_of
 
 from . import preview
-from .base import BaseDataModule
 from .pipeline.checking import required
-from .pipeline.preparation import Preparation
 from .pixels.patch_batches import collate_patches
 from .pixels.stored_images import IMAGE_COLUMNS, load_image, located, stored_image, without_repeat
 from .sources.files import find_files, format_suffix, list_files
 from .sources.hub import load_named_dataset
 from .sources.own_files import OwnFiles
-from .sources.reading import read_records, source_signature
+from .task import TaskDataModule
 
 _SUFFIXES = (
     ".jpg",
@@ -45,7 +43,7 @@ _SUFFIXES = (
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class ImageDataModule(BaseDataModule):
+class ImageDataModule(TaskDataModule):
     """Folders of images, or records with an `image`. They are turned upright and made RGB.
 
     Args:
@@ -60,16 +58,16 @@ class ImageDataModule(BaseDataModule):
     flip: float = 0.5
     eval_crop: float = 0.875
 
-    _fields = ("image",)
+    record_fields = ("image",)
 
-    def _negotiate(self, preparation: Preparation) -> None:
-        offer = self._model.pixels
-        if offer is not None and (offer.task != "reconstruct" or offer.config.text_decoder):
+    def configure_task(self, records: Callable[[str], Any]) -> None:
+        default = PixelMAEConfig(image_height=224, image_width=224, text_decoder=False)
+        self._config = self.model_info.task.get("config", default)
+        objective = self.model_info.task.get("objective", "reconstruct")
+        if objective != "reconstruct" or self._config.text_decoder:
             raise RelitError(
                 "photos have no text or labels: use PixelMAEModule with text_decoder: false"
             )
-        default = PixelMAEConfig(image_height=224, image_width=224, text_decoder=False)
-        self._config = default if offer is None else offer.config
         if not 0 <= self.flip <= 1:
             raise RelitError(f"flip must be from 0 to 1, not {self.flip}")
         if not masked_count(self._config.num_patches, self.mask_ratio):
@@ -77,17 +75,7 @@ class ImageDataModule(BaseDataModule):
         for split in ("train", "val"):  # So that a bad option shows here, not in a worker.
             self._crop(Image.new("RGB", (8, 8)), np.random.default_rng(0), split)
 
-    def _signature(self, split: str) -> Any:
-        source = getattr(self, split)
-        return source_signature(_image_locations(source, split) or source, name=split)
-
-    def _read(self, split: str) -> Iterator[tuple[str, dict[str, Any]]]:
-        source = self._streamed(getattr(self, split), split)
-        if isinstance(source, OwnFiles):
-            return (record for group in source.groups for record in source.read(group))
-        return read_records(source, fields=self._fields, columns=self.columns, name=split)
-
-    def _streamed(self, source: Any, split: str) -> Any:
+    def locate_source(self, source: Any, split: str) -> Any:
         if locations := _image_locations(source, split):
             groups = [[path] for path in find_files(locations, _SUFFIXES)]
             return OwnFiles(groups, _file_records, one_record_each=True)
@@ -99,10 +87,10 @@ class ImageDataModule(BaseDataModule):
             source = _undecoded(source)
         return source
 
-    def _record_schema(self) -> pa.Schema:
+    def record_schema(self) -> pa.Schema:
         return pa.schema(IMAGE_COLUMNS)
 
-    def _parse(self, record: dict[str, Any], labelled: bool) -> dict[str, Any]:
+    def parse_record(self, record: dict[str, Any], labelled: bool) -> dict[str, Any]:
         if record.keys() != {"file"}:
             return stored_image(required(record, "image"))
         try:
@@ -111,11 +99,13 @@ class ImageDataModule(BaseDataModule):
         except RelitError as error:
             raise without_repeat(error, located(record["file"])) from None
 
-    def _settings(self) -> dict[str, Any]:
+    def example_settings(self) -> dict[str, Any]:
         names = ("mask_ratio", "flip", "eval_crop")
         return {name: getattr(self, name) for name in names} | {"crop_area": list(self.crop_area)}
 
-    def _transform(self, example: Any, rng: np.random.Generator, split: str) -> dict[str, Any]:
+    def transform_example(
+        self, example: Any, rng: np.random.Generator, split: str
+    ) -> dict[str, Any]:
         if not (example["image"] or example["image_path"]):
             example = example | {"image_path": example["origin"]}
         patches = patchify(self._crop(load_image(example), rng, split), self._config.patch_size)
@@ -129,17 +119,19 @@ class ImageDataModule(BaseDataModule):
             return random_crop(image, size, rng, self.crop_area, flip=self.flip)
         return centre_crop(image, size, self.eval_crop)
 
-    def _collate(self, examples: list[dict[str, Any]], split: str) -> PixelBatch:
+    def collate_examples(self, examples: list[dict[str, Any]], split: str) -> PixelBatch:
         return {"inputs": collate_patches(examples, self._config, self.collator)}
 
-    def _count(self, batch: PixelBatch) -> dict[str, int]:
+    def count_targets(self, batch: PixelBatch) -> dict[str, int]:
         return self._config.counts(batch["inputs"])
 
-    def _shown(self, batch: PixelBatch) -> Any:
+    def preview_batch(self, batch: PixelBatch) -> Any:
         return preview.patches(batch, self._config)
 
-    def _answer(self) -> DataOffer:
-        return DataOffer(pixels=PixelAnswer(photo_mask_ratio=self.mask_ratio))
+    def data_info(self) -> DataInfo:
+        return DataInfo(
+            task={"rendering": None, "label_set": None, "photo_mask_ratio": self.mask_ratio}
+        )
 
 
 def _file_records(paths: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -1,31 +1,21 @@
 """A batch as a person reads it: a table of decoded text, or a picture."""
 
-import copy
 import html
 from collections.abc import Iterable
-from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from PIL import Image
 
 from relit.patches import unpatchify
-from relit.runtime.errors import RelitError
 from relit.tasks.batches import CausalLMBatch, PixelBatch, QABatch, Seq2SeqBatch
-from relit.tasks.handshake import Negotiates
 from relit.tasks.pairs import IGNORED
 from relit.tasks.sheets import sheet
 
-from .streaming.loader import Notes
-
-if TYPE_CHECKING:
-    from .base import BaseDataModule
-
-_SPLITS = ("train", "val", "test", "predict")
 _HIDDEN_GREY = 160
 
 
-class Rows(list[dict[str, str]]):
+class Preview(list[dict[str, str]]):
     """One dict per example. It prints as lines, and a notebook shows it as a table."""
 
     def __repr__(self) -> str:
@@ -41,28 +31,8 @@ class Rows(list[dict[str, str]]):
         return f"<table>{head}{''.join(line('td', row.values()) for row in self)}</table>"
 
 
-def show_batch(data: "BaseDataModule", model: Any, split: str, limit: int) -> Any:
-    if split not in _SPLITS:
-        raise RelitError(f"split is one of {', '.join(_SPLITS)}, not {split!r}")
-    if limit < 1:
-        raise RelitError(f"limit must be at least 1, not {limit}")
-    if isinstance(model, str):
-        raise RelitError(f"show_batch takes the module first; write show_batch(split={model!r})")
-    # A copy with no trainer, so that looking changes nothing about a later fit.
-    view = copy.copy(data)
-    view._prepared, view._stream_notes = {}, Notes()
-    view.batch_size = view.eval_batch_size = limit
-    view.num_workers = 0
-    module = data._partner() if model is None else model
-    if isinstance(module, Negotiates):
-        view._model = module._offer()
-    batches: Any = iter(view._loader(split))
-    with closing(batches):
-        return view._shown(next(batches))
-
-
-def questions(batch: QABatch, tokenizer: Any) -> Rows:
-    rows = Rows()
+def questions(batch: QABatch, tokenizer: Any) -> Preview:
+    rows = Preview()
     for at, length in enumerate(batch["lengths"]):
         ids = batch["input_ids"][at, :length]
         rows.append({"window": tokenizer.decode(ids)})
@@ -72,10 +42,10 @@ def questions(batch: QABatch, tokenizer: Any) -> Rows:
     return rows
 
 
-def pairs(batch: Seq2SeqBatch, tokenizer: Any, encoder_decoder: bool) -> Rows:
+def pairs(batch: Seq2SeqBatch, tokenizer: Any, encoder_decoder: bool) -> Preview:
     if "labels" not in batch:
-        return Rows({"source": tokenizer.decode(ids)} for ids in batch["prompts"])
-    rows = Rows()
+        return Preview({"source": tokenizer.decode(ids)} for ids in batch["prompts"])
+    rows = Preview()
     for ids, labels, length in zip(
         batch["input_ids"], batch["labels"], batch["lengths"], strict=True
     ):
@@ -85,16 +55,16 @@ def pairs(batch: Seq2SeqBatch, tokenizer: Any, encoder_decoder: bool) -> Rows:
     return rows
 
 
-def sequences(batch: CausalLMBatch, tokenizer: Any) -> Rows:
+def sequences(batch: CausalLMBatch, tokenizer: Any) -> Preview:
     """A window's `context` is the overlap that an earlier window has scored."""
     decode = str if tokenizer is None else tokenizer.decode
-    rows = Rows()
+    rows = Preview()
     for ids, length, start in zip(
         batch["input_ids"].tolist(), batch["lengths"], batch["extended"], strict=True
     ):
         rows.append({"context": decode(ids[:start]), "text": decode(ids[start:length])})
     if not any(batch["extended"]):
-        return Rows({"text": row["text"]} for row in rows)
+        return Preview({"text": row["text"]} for row in rows)
     return rows
 
 

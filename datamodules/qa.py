@@ -1,8 +1,8 @@
 """Extractive question answering: questions and contexts as overlapping windows."""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -10,13 +10,12 @@ import torch
 
 from relit.runtime.errors import RelitError
 from relit.tasks.batches import QABatch
-from relit.tasks.handshake import DataOffer
+from relit.tasks.handshake import WINDOW_SIZE, DataInfo
 from relit.tasks.qa_windows import WindowSize, check_tokenizer, offsets_from, tokenised, windows
 
 from . import preview
-from .base import BaseDataModule
 from .pipeline.padding import padded
-from .pipeline.preparation import Preparation
+from .task import TaskDataModule
 from .text import qa_records
 
 _INPUTS = {"input_ids": pa.list_(pa.int32()), "token_type_ids": pa.list_(pa.int8())}
@@ -31,7 +30,7 @@ _FOR_ANSWERING = {
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class QADataModule(BaseDataModule):
+class QADataModule(TaskDataModule):
     """SQuAD JSON, or records with `id`, `question`, `context` and `answers`.
 
     An example is one window. Fractions count contexts, so that no context is on both sides.
@@ -44,44 +43,45 @@ class QADataModule(BaseDataModule):
     max_length: int = WindowSize.max_length
     overlap: int = WindowSize.overlap
 
-    _fields = ("id", "question", "context", "answers", "answer", "answer_start")
-    _label_fields = ("answers", "answer", "answer_start")
-    _unique_field = "id"
-    _group_field = "context"
+    record_fields = ("id", "question", "context", "answers", "answer", "answer_start")
+    label_fields = ("answers", "answer", "answer_start")
+    unique_field = "id"
+    group_field = "context"
 
-    def _negotiate(self, preparation: Preparation) -> None:
-        check_tokenizer(self._require_tokenizer())
+    def configure_task(self, records: Callable[[str], Any]) -> None:
+        check_tokenizer(self.active_tokenizer)
+        self._unanswerable = self.model_info.task.get("unanswerable", True)
         if not 0 <= self.overlap < self.max_length:
             raise RelitError(
                 f"overlap must be from 0 to below max_length {self.max_length}, not {self.overlap}"
             )
-        limit = self._model.max_positions
+        limit = self.model_info.max_positions
         if limit is not None and self.max_length > limit:
             raise RelitError(f"max_length is {self.max_length}, but the model reads only {limit}")
 
-    def _record_schema(self) -> pa.Schema:
+    def record_schema(self) -> pa.Schema:
         return qa_records.SCHEMA
 
-    def _parse(self, record: dict[str, Any], labelled: bool) -> dict[str, Any]:
+    def parse_record(self, record: dict[str, Any], labelled: bool) -> dict[str, Any]:
         return qa_records.parse(record, labelled)
 
-    def _settings(self) -> dict[str, Any]:
+    def example_settings(self) -> dict[str, Any]:
         return {
             "max_length": self.max_length,
             "overlap": self.overlap,
-            "unanswerable": self._model.unanswerable,
+            "unanswerable": self._unanswerable,
         }
 
-    def _example_schema(self, split: str) -> pa.Schema:
+    def example_schema(self, split: str) -> pa.Schema:
         return pa.schema(_INPUTS | _TARGETS | ({} if split == "train" else _FOR_ANSWERING))
 
-    def _encode(
+    def encode_records(
         self, records: list[dict[str, Any]], split: str, notes: Counter[str]
     ) -> Iterator[dict[str, Any]]:
         cls_id = self._tokenizer.cls_token_id
         for record, pair in zip(records, tokenised(records, self._tokenizer), strict=True):
             try:
-                if not (record["references"] or self._model.unanswerable or split == "predict"):
+                if not (record["references"] or self._unanswerable or split == "predict"):
                     raise RelitError("it has no answer; if so intended, set model.unanswerable")
                 cut = list(windows(record, pair, self.max_length, self.overlap, cls_id))
             except RelitError as error:
@@ -90,7 +90,7 @@ class QADataModule(BaseDataModule):
                 notes["answers that fit whole in no window (raise overlap)"] += 1
             yield from (record | window for window in cut)
 
-    def _collate(self, examples: list[dict[str, Any]], split: str) -> dict[str, Any]:
+    def collate_examples(self, examples: list[dict[str, Any]], split: str) -> dict[str, Any]:
         inputs = [name for name in _INPUTS if name in self._tokenizer.model_input_names]
         targets = [] if split == "predict" else list(_TARGETS)
         lengths = [len(example["input_ids"]) for example in examples]
@@ -109,11 +109,12 @@ class QADataModule(BaseDataModule):
         about["offsets"] = list(map(offsets_from, about["offsets"]))
         return batch | about | {"lengths": lengths}
 
-    def _count(self, batch: QABatch) -> dict[str, int]:
+    def count_targets(self, batch: QABatch) -> dict[str, int]:
         return {"loss": len(batch["input_ids"])}
 
-    def _shown(self, batch: QABatch) -> Any:
+    def preview_batch(self, batch: QABatch) -> Any:
         return preview.questions(batch, self._tokenizer)
 
-    def _answer(self) -> DataOffer:
-        return replace(super()._answer(), window_size=WindowSize(self.max_length, self.overlap))
+    def data_info(self) -> DataInfo:
+        size = WindowSize(self.max_length, self.overlap)
+        return DataInfo(self._tokenizer, {WINDOW_SIZE: asdict(size)})

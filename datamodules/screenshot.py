@@ -1,7 +1,7 @@
 """Text drawn as images, for all three pixel modules."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,26 +14,24 @@ from relit.models.pixel import PixelMAEConfig
 from relit.run import versions
 from relit.runtime.errors import RelitError
 from relit.tasks.batches import PixelBatch
-from relit.tasks.handshake import DataOffer, PixelAnswer, PixelOffer
-from relit.tasks.labels import LabelSet, as_label
+from relit.tasks.handshake import DataInfo
+from relit.tasks.labels import LabelSet
 from relit.tasks.masking import SPAN_WEIGHTS, masked_count, span_mask
 from relit.tasks.screenshots import in_channels_of, on_white_page, portable, renderer_for
 
 from . import preview
-from .base import BaseDataModule
-from .pipeline.preparation import Preparation
 from .pixels import render_warnings, screenshot_records
-from .pixels.label_sets import choose_labels
+from .pixels.label_sets import labels_of
 from .pixels.patch_batches import collate_patches
 from .pixels.screenshot_maker import ScreenshotMaker
 from .pixels.stored_images import load_image
 from .sources import python_docs
-from .sources.reading import read_records
+from .task import TaskDataModule
 from .text.token_windows import TokenDtype, check_ids, token_ids
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class ScreenshotDataModule(BaseDataModule):
+class ScreenshotDataModule(TaskDataModule):
     """Records with `text`, `tokens` or a ready `image`; to fine-tune, also a `label`.
 
     A record may add `text_pair`, `font_size` and `patch_mask`. The module decides the task and the
@@ -70,12 +68,12 @@ class ScreenshotDataModule(BaseDataModule):
     label_words: dict[Any, Any] | None = None
     token_dtype: TokenDtype | None = None
 
-    _fields = screenshot_records.FIELDS
-    _label_fields = ("label",)
+    record_fields = screenshot_records.FIELDS
+    label_fields = ("label",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._report = render_warnings.ShortfallReport()
+        self._report = render_warnings.RenderNotes()
         if self.max_length is not None and self.max_length < 1:
             raise RelitError(f"max_length must be at least 1, not {self.max_length}")
         if min(self.drawn_tokens, self.unscored_tokens) < 0:
@@ -88,23 +86,24 @@ class ScreenshotDataModule(BaseDataModule):
         trainer = self.trainer
         if trainer and not trainer.sanity_checking and not batch.get("filler"):
             stage = trainer.state.stage
-            self._report.add(stage.dataloader_prefix or "" if stage else "", batch["shortfalls"])
+            lost = batch["shortfalls"]["counts"] | batch["shortfalls"]["missing"]
+            self._report.add(stage.dataloader_prefix or "" if stage else "", lost)
         return batch
 
     def teardown(self, stage: str) -> None:
         super().teardown(stage)
-        self._report.close()
+        self._report.report(self._options.label)
 
-    def _negotiate(self, preparation: Preparation) -> None:
+    def configure_task(self, records: Callable[[str], Any]) -> None:
         default = PixelMAEConfig(text_decoder=self._tokenizer is not None)
-        offer = self._model.pixels or PixelOffer("reconstruct", default)
-        task, config = offer.task, offer.config
+        task = self.model_info.task.get("objective", "reconstruct")
+        config = self.model_info.task.get("config", default)
         self._fine_tuning = task in ("generate", "classify")
         masks = task == "reconstruct"
         if not masks and (self.text_mask_ratio or self.patch_mask_ratio):
             raise RelitError("only PixelMAEModule's pre-training masks; leave the mask ratios out")
         if task == "continue" or config.text_decoder or self.text_mask_ratio:
-            self._require_tokenizer()
+            _ = self.active_tokenizer  # It raises if there is none.
         in_channels_of(config, Image.new("RGB", (1, 1)))
         max_length = self.max_length or (512 if task == "continue" else 256)
         self._check_room(task, config, max_length)
@@ -115,7 +114,7 @@ class ScreenshotDataModule(BaseDataModule):
             config=config,
             renderer=renderer_for(config, self.rendering or {}, prefix=task != "continue"),
             tokenizer=self._tokenizer,
-            labels=self._choose_labels(config, preparation) if self._fine_tuning else None,
+            labels=self._choose_labels(config, records) if self._fine_tuning else None,
             max_length=max_length,
             text_mask_ratio=text_ratio if self.text_mask_ratio is None else self.text_mask_ratio,
             patch_mask_ratio=patch_ratio
@@ -133,55 +132,33 @@ class ScreenshotDataModule(BaseDataModule):
             name, needed = "sequence_length", self.sequence_length
             if needed <= (image := config.image_positions if self.drawn_tokens else 1):
                 raise RelitError(f"sequence_length is {needed}, but the image alone takes {image}")
-        limit = self._model.max_positions
+        limit = self.model_info.max_positions
         if not self._fine_tuning and limit is not None and needed > limit:
             raise RelitError(f"{name} is {needed}, but the model has only {limit} positions")
 
-    def _choose_labels(self, config: Any, preparation: Preparation) -> LabelSet:
+    def _choose_labels(self, config: Any, records: Callable[[str], Any]) -> LabelSet:
         own = config.label_set and LabelSet(**config.label_set)
-        fitting = self.trainer is None or self.trainer.state.fn == "fit"
-        reads = self._has("train") and (fitting or own is None)
-        training = None
-        if self.streaming and self.classes is not None:  # They stand in for the training labels.
-            numbers = [type(name) in (int, float) for name in self.classes]
-            training = {"label": list(map(as_label, self.classes)), "label_is_number": numbers}
-        elif self.streaming and not (own or self.regression):
-            raise RelitError("a stream's labels are not read first; set `classes` or `regression`")
-        elif reads and not self.streaming:
-            training = preparation.records("train").dataset
-        return choose_labels(own, training, self.classes, self.regression, self.label_words)
+        return labels_of(self, own, records, self.label_words)
 
-    def _signature(self, split: str) -> Any:
-        is_pydoc = self._is_pydoc(split)
-        source = python_docs.paragraphs() if is_pydoc else super()._signature(split)
-        return [source, self._fine_tuning, self.token_dtype]
+    def locate_source(self, source: Any, split: str) -> Any:
+        if isinstance(source, str) and source == python_docs.SOURCE:
+            return [{"text": text} for text in python_docs.paragraphs()]
+        return source
 
-    def _read(self, split: str) -> Iterator[tuple[str, dict[str, Any]]]:
-        if not self._is_pydoc(split):
-            return super()._read(split)
-        records = [{"text": text} for text in python_docs.paragraphs()]
-        return read_records(records, fields=self._fields, name=python_docs.SOURCE)
+    def parse_settings(self) -> dict[str, Any]:
+        return {"token_dtype": self.token_dtype, "fine-tuning": self._fine_tuning}
 
-    def _streamed(self, source: Any, split: str) -> Any:
-        return [record for _, record in self._read(split)] if self._is_pydoc(split) else source
-
-    def _is_pydoc(self, split: str) -> bool:
-        return isinstance(source := getattr(self, split), str) and source == python_docs.SOURCE
-
-    def _parse_options(self) -> Any:
-        return self.token_dtype
-
-    def _record_schema(self) -> pa.Schema:
+    def record_schema(self) -> pa.Schema:
         return pa.schema(screenshot_records.COLUMNS)
 
-    def _parse(self, record: dict[str, Any], labelled: bool) -> dict[str, Any] | None:
+    def parse_record(self, record: dict[str, Any], labelled: bool) -> dict[str, Any] | None:
         if isinstance(record.get("tokens"), bytes) and not record.get("text"):
             record = record | {"tokens": token_ids(record["tokens"], self.token_dtype)}
         # Predictions are matched to records by their order, so none may be skipped.
         keep_blank = self._fine_tuning and not labelled
         return screenshot_records.parse(record, self._fine_tuning and labelled, keep_blank)
 
-    def _settings(self) -> dict[str, Any]:
+    def example_settings(self) -> dict[str, Any]:
         maker = self._maker
         names = ["task", "max_length", "text_mask_ratio", "patch_mask_ratio", "span_weights"]
         if maker.task == "continue":
@@ -192,10 +169,10 @@ class ScreenshotDataModule(BaseDataModule):
             "labels": maker.labels and maker.labels.stored(),
         }
 
-    def _example_schema(self, split: str) -> pa.Schema:
+    def example_schema(self, split: str) -> pa.Schema:
         return pa.schema(screenshot_records.COLUMNS | {"origin": pa.string()})
 
-    def _encode(
+    def encode_records(
         self, records: list[dict[str, Any]], split: str, notes: Counter[str]
     ) -> Iterator[dict[str, Any]]:
         for record in records:
@@ -211,7 +188,7 @@ class ScreenshotDataModule(BaseDataModule):
     def _check(self, record: dict[str, Any]) -> None:
         maker, tokens, mask = self._maker, record["tokens"], record["patch_mask"]
         if tokens is not None:
-            check_ids(np.asarray(tokens), len(self._require_tokenizer()))
+            check_ids(np.asarray(tokens), len(self.active_tokenizer))
         if mask is not None and len(mask) != (patches := maker.config.num_patches):
             raise RelitError(f"patch_mask has {len(mask)} entries, but the image has {patches}")
         if record["font_size"] is not None:
@@ -235,31 +212,35 @@ class ScreenshotDataModule(BaseDataModule):
             return screenshot_records.fitting_pieces(text, maker.renderer, record["font_size"])
         return screenshot_records.text_pieces(text, maker.tokenizer, maker.max_length)
 
-    def _transform(self, example: Any, rng: np.random.Generator, split: str) -> dict[str, Any]:
-        return self._maker(example, rng)
+    def transform_example(
+        self, example: Any, rng: np.random.Generator, split: str
+    ) -> dict[str, Any]:
+        return self._maker(example, rng) | {"record_id": example["record_id"]}
 
-    def _collate(self, examples: list[dict[str, Any]], split: str) -> PixelBatch:
+    def collate_examples(self, examples: list[dict[str, Any]], split: str) -> PixelBatch:
         maker = self._maker
         lost = render_warnings.total(example["shortfalls"].plain() for example in examples)
         batch: PixelBatch = {
             "inputs": collate_patches(examples, maker.config, self.collator),
             "shortfalls": lost.plain(),
         }
+        if maker.labels is not None and split != "train":
+            batch["record_ids"] = [example["record_id"] for example in examples]
         if maker.labels is not None and split != "predict":
             batch["true_labels"] = [example["label"] for example in examples]
             if maker.task == "classify":
                 batch["labels"] = torch.tensor(list(map(maker.labels.target, batch["true_labels"])))
         return batch
 
-    def _count(self, batch: PixelBatch) -> dict[str, int]:
+    def count_targets(self, batch: PixelBatch) -> dict[str, int]:
         if self._maker.task == "classify":
             return {"loss": batch["inputs"].num_examples}
         return self._maker.config.counts(batch["inputs"])
 
-    def _shown(self, batch: PixelBatch) -> Any:
+    def preview_batch(self, batch: PixelBatch) -> Any:
         return preview.patches(batch, self._maker.config)
 
-    def _answer(self) -> DataOffer:
+    def data_info(self) -> DataInfo:
         maker, rendering = self._maker, self._maker.renderer.settings()
         labels = maker.labels.stored() if maker.labels else None
-        return DataOffer(self._tokenizer, pixels=PixelAnswer(rendering, labels))
+        return DataInfo(self._tokenizer, {"rendering": rendering, "label_set": labels})

@@ -1,8 +1,8 @@
 """Text to text: pairs of a source and a target."""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -10,15 +10,13 @@ import pyarrow as pa
 
 from relit.runtime.errors import RelitError
 from relit.tasks.batches import Seq2SeqBatch
-from relit.tasks.handshake import DataOffer
+from relit.tasks.handshake import PAIR_FORMAT, DataInfo
 from relit.tasks.pairs import IGNORED, PairFormat, Tokens, measured
 
 from . import preview
-from .base import BaseDataModule
 from .pipeline.padding import padded
-from .pipeline.preparation import Preparation
 from .sources.own_files import OwnFiles
-from .sources.reading import source_signature
+from .task import TaskDataModule
 from .text import pair_records
 
 _TOKENS = {"source_ids": pa.list_(pa.int32()), "target_ids": pa.list_(pa.int32())}
@@ -31,7 +29,7 @@ _FOR_SCORING = {
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Seq2SeqDataModule(BaseDataModule):
+class Seq2SeqDataModule(TaskDataModule):
     """Records with `source` and `target`, or parallel files: {source: a.en, target: a.de}.
 
     A record's `true_labels`, a text or a list, replaces its target as the metrics' references.
@@ -52,18 +50,18 @@ class Seq2SeqDataModule(BaseDataModule):
     max_target_length: int | None = None
     languages: tuple[str, str] | None = None
 
-    _fields = ("source", "target", "true_labels", "translation")
-    _label_fields = ("target", "true_labels")
-    _group_field = "source"
-    _sort_column = "source_ids"
+    record_fields = ("source", "target", "true_labels", "translation")
+    label_fields = ("target", "true_labels")
+    group_field = "source"
+    sort_column = "source_ids"
 
-    def _negotiate(self, preparation: Preparation) -> None:
-        tokenizer, known = self._require_tokenizer(), self._model.pair_format
+    def configure_task(self, records: Callable[[str], Any]) -> None:
+        tokenizer, known = self.active_tokenizer, self.model_info.task.get("pair_format")
         # With no module attached, batches take transformers' layout for encoder-decoders.
         known = known or PairFormat.fitting(True, None)
         self._format = PairFormat.fitting(
             known.encoder_decoder,
-            self._model.max_positions,
+            self.model_info.max_positions,
             prefix=known.prefix if self.prefix is None else self.prefix,
             separator=known.separator if self.separator is None else self.separator,
             max_source_length=self.max_source_length,
@@ -71,35 +69,26 @@ class Seq2SeqDataModule(BaseDataModule):
         )
         self._format.check(tokenizer)
 
-    def _signature(self, split: str) -> Any:
-        if files := pair_records.parallel_files(getattr(self, split), split):
-            return [source_signature(file) for file in files]
-        return [super()._signature(split), self.languages]
-
-    def _read(self, split: str) -> Iterator[tuple[str, dict[str, Any]]]:
-        files = pair_records.parallel_files(getattr(self, split), split)
-        return pair_records.read_parallel(files) if files else super()._read(split)
-
-    def _streamed(self, source: Any, split: str) -> Any:
+    def locate_source(self, source: Any, split: str) -> Any:
         files = pair_records.parallel_files(source, split)
         return OwnFiles([files], pair_records.read_parallel) if files else source
 
-    def _parse_options(self) -> Any:
-        return self.languages
+    def parse_settings(self) -> dict[str, Any]:
+        return {"languages": self.languages}
 
-    def _record_schema(self) -> pa.Schema:
+    def record_schema(self) -> pa.Schema:
         return pair_records.SCHEMA
 
-    def _parse(self, record: dict[str, Any], labelled: bool) -> dict[str, Any] | None:
+    def parse_record(self, record: dict[str, Any], labelled: bool) -> dict[str, Any] | None:
         return pair_records.parse(record, labelled, self.languages)
 
-    def _settings(self) -> dict[str, Any]:
+    def example_settings(self) -> dict[str, Any]:
         return asdict(self._format)
 
-    def _example_schema(self, split: str) -> pa.Schema:
+    def example_schema(self, split: str) -> pa.Schema:
         return pa.schema(_TOKENS | ({} if split == "train" else _FOR_SCORING))
 
-    def _encode(
+    def encode_records(
         self, records: list[dict[str, Any]], split: str, notes: Counter[str]
     ) -> Iterator[dict[str, Any]]:
         tokenizer, labelled = self._tokenizer, split != "predict"
@@ -128,10 +117,10 @@ class Seq2SeqDataModule(BaseDataModule):
                 "target_truncated": target.truncated,
             }
 
-    def _transform(self, example: Any, rng: np.random.Generator, split: str) -> Any:
+    def transform_example(self, example: Any, rng: np.random.Generator, split: str) -> Any:
         return example if split == "train" else example | {"seed": int(rng.integers(2**63))}
 
-    def _collate(self, examples: list[dict[str, Any]], split: str) -> dict[str, Any]:
+    def collate_examples(self, examples: list[dict[str, Any]], split: str) -> dict[str, Any]:
         batch = {} if split == "predict" else self._teacher_forced(examples)
         if split == "train":
             return batch
@@ -158,11 +147,11 @@ class Seq2SeqDataModule(BaseDataModule):
             lengths, counts = measured(batch, self._format.encoder_decoder)
         return batch | {"lengths": lengths, "target_lengths": counts}
 
-    def _count(self, batch: Seq2SeqBatch) -> dict[str, int]:
+    def count_targets(self, batch: Seq2SeqBatch) -> dict[str, int]:
         return {"loss": sum(batch["target_lengths"])}
 
-    def _shown(self, batch: Seq2SeqBatch) -> Any:
+    def preview_batch(self, batch: Seq2SeqBatch) -> Any:
         return preview.pairs(batch, self._tokenizer, self._format.encoder_decoder)
 
-    def _answer(self) -> DataOffer:
-        return replace(super()._answer(), pair_format=self._format)
+    def data_info(self) -> DataInfo:
+        return DataInfo(self._tokenizer, {PAIR_FORMAT: asdict(self._format)})

@@ -1,6 +1,15 @@
 """One LightningModule per task."""
 
+import sys
+
+from relit.models.loading import Pretrained
+from relit.tasks.handshake import ModelInfo
+
+from .base import BaseModule
 from .causal_lm import CausalLMModule
+from .core import evaluation, losses
+from .core.evaluation import Evaluated, Summary
+from .core.losses import Term
 from .pixel_classifier import PixelClassifierModule
 from .pixel_lm import PixelLMModule
 from .pixel_mae import PixelMAEModule
@@ -8,10 +17,20 @@ from .qa import QAModule
 from .seq2seq import Seq2SeqModule
 
 __all__ = [
+    "BaseModule",
     "CausalLMModule",
+    "Evaluated",
+    "ModelInfo",
     "PixelClassifierModule",
     "PixelLMModule",
     "PixelMAEModule",
+    "Pretrained",
     "QAModule",
     "Seq2SeqModule",
+    "Summary",
+    "Term",
 ]
+
+# Subclasses written on the underscore hooks import the types of their results from these.
+sys.modules[f"{__name__}._evaluation"] = evaluation
+sys.modules[f"{__name__}._losses"] = losses

@@ -3,61 +3,126 @@
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
 from relit.models.compiling import compile_layers
-from relit.models.cpu import kernels, memory
+from relit.models.packing.encoder import UnpaddedEncoder, encoder_inputs
 from relit.models.packing.runner import Unpadded
 from relit.runtime import atomic, ranks
+from relit.runtime.deprecation import link_renamed
 from relit.runtime.errors import RelitError
 
+from .core.cpu_speedups import CpuSpeedups
 from .core.evaluation import Evaluated, EvaluationPass, Summary
-from .core.losses import LossHistory, Term, vector, with_total
+from .core.losses import LossHistory, Term, check_terms, vector, with_total
 from .core.optimizer import OptimizerFactory, build_optimizer, parameter_groups
 from .core.pretrained import PretrainedModule
 
+_RENAMED = {
+    "_loss_terms": "loss_terms",
+    "_evaluate": "evaluate_batch",
+    "_summarize": "summarize_split",
+}
+_Runner = TypeVar("_Runner", bound=Unpadded)
+
 
 class BaseModule(PretrainedModule):
-    """Exact gradients and exact evaluation, from losses given as sums and counts."""
+    """Exact gradients and exact evaluation, from losses given as sums and counts.
 
-    def __init__(self, lr: float, weight_decay: float, optimizer: OptimizerFactory | None) -> None:
+    A subclass calls `load_network` in its `__init__` and defines `loss_terms`; for scores and
+    predictions, also `evaluate_batch` and `summarize_split`. Its batches are a `TaskDataModule`'s.
+
+    Args:
+        lr: The peak learning rate.
+        weight_decay: Applied to all but biases and normalisation weights.
+        optimizer: Any torch optimiser; AdamW by default. It is given `lr` and `weight_decay`.
+        packing: Compute real tokens only. If off, or not possible, sorted sub-batches are used.
+        compile: Compile the network's layers with torch.compile.
+
+    Attributes:
+        term_weights: The loss is the sum of these terms' means, each times its weight.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        link_renamed(cls, _RENAMED)
+
+    def __init__(
+        self,
+        lr: float = 5e-5,
+        weight_decay: float = 0.0,
+        optimizer: OptimizerFactory | None = None,
+        *,
+        packing: bool = True,
+        compile: bool = False,
+    ) -> None:
         super().__init__()
         if not (lr >= 0 and weight_decay >= 0):
             raise RelitError(f"lr and weight_decay must be at least 0, not {lr} and {weight_decay}")
         self.lr = lr
         self.weight_decay = weight_decay
+        self.term_weights: dict[str, float] = {"loss": 1.0}
         self._optimizer_factory = optimizer
-        # The loss is the weighted sum of these components.
-        self._loss_weights: dict[str, float] = {"loss": 1.0}
-        self._compiles = False
+        self._packs, self._compiles = packing, compile
+        self._runners: dict[tuple[Any, ...], Any] = {}
         self._history = LossHistory()
         self._step_counts: Tensor | None = None
         self._last_lr = lr
         self._pass = EvaluationPass()
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        # Otherwise a network that the user wraps or replaces would be saved, but never run.
-        if name == "model" and isinstance(unpadded := vars(self).get("_unpadded"), Unpadded):
-            vars(self)["_unpadded"] = unpadded.for_model(value)
-
     # What a task defines.
 
-    def _loss_terms(self, batch: Any) -> dict[str, Term]:
-        """Every component of the training loss, always the same names in the same order."""
-        raise NotImplementedError
+    def loss_terms(self, batch: Any) -> dict[str, Term]:
+        """Each term of the training loss, always under the same names and in the same order.
 
-    def _evaluate(self, batch: Any, split: str) -> Evaluated:
-        """`split` is "eval", "test" or "predict", which has no labels."""
-        return Evaluated(self._loss_terms(batch))
+        A term's size must be what the DataModule's `count_targets` gives under its name.
+        """
+        raise RelitError(f"{type(self).__qualname__} must define loss_terms")
 
-    def _summarize(self, means: dict[str, float], outputs: list[Any], split: str) -> Summary:
+    def evaluate_batch(self, batch: Any, split: str) -> Evaluated:
+        """Terms to average and an output per example; by default, the loss terms alone.
+
+        `split` is "eval", "test" or "predict", which has no labels.
+        """
+        if split == "predict":
+            raise RelitError(f"to predict, {type(self).__qualname__} must define evaluate_batch")
+        return Evaluated(self.loss_terms(batch))
+
+    def summarize_split(self, means: dict[str, float], outputs: list[Any], split: str) -> Summary:
+        """The split's metrics and files, from each term's mean and all outputs in input order."""
         return Summary(means)
+
+    _loss_terms, _evaluate, _summarize = loss_terms, evaluate_batch, summarize_split
+
+    @property
+    def _loss_weights(self) -> dict[str, float]:
+        """The name under which an old `_loss_terms` declared its terms."""
+        return self.term_weights
+
+    @_loss_weights.setter
+    def _loss_weights(self, weights: dict[str, float]) -> None:
+        self.term_weights = weights
+
+    # What a task calls.
+
+    def run_encoder(self, batch: Mapping[str, Any], *outputs: str) -> tuple[Tensor, ...]:
+        """The network's named outputs for each token, computed with no work on padding.
+
+        `batch` has right-padded `input_ids`, and may have `token_type_ids`. Each output is
+        [examples, length, ...], with zeros at padding.
+        """
+        return self._runner(UnpaddedEncoder, outputs)(*encoder_inputs(batch))
+
+    def _runner(self, kind: type[_Runner], *options: Any) -> _Runner:
+        """It is made anew for a network that the user has wrapped or replaced."""
+        key = (kind, *options)
+        if key not in self._runners or self._runners[key].model is not self.model:
+            self._runners[key] = kind(self.model, *options, packing=self._packs)  # type: ignore[misc]
+        return self._runners[key]
 
     # Training.
 
@@ -65,25 +130,23 @@ class BaseModule(PretrainedModule):
         groups = parameter_groups(self, self.lr, self.weight_decay)
         return build_optimizer(groups, self._optimizer_factory, self.device)
 
+    def configure_callbacks(self) -> Any:
+        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        return [] if any(isinstance(one, CpuSpeedups) for one in callbacks) else [CpuSpeedups()]
+
     def setup(self, stage: str) -> None:
         if stage == "fit":
-            self._history = LossHistory()
-        if self.trainer.strategy.root_device.type == "cpu":
-            kernels.install(self.model)
-            memory.keep_freed()
-            callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
-            if not any(isinstance(callback, _AfterException) for callback in callbacks):
-                callbacks.append(_AfterException())
+            self._history, self._step_counts = LossHistory(), None
         if self._compiles and not compile_layers(self.model):
             raise RelitError(f"compile: found no transformer layer in {type(self.model).__name__}")
 
-    def teardown(self, stage: str) -> None:
-        if self.trainer.strategy.root_device.type == "cpu":
-            kernels.uninstall(self.model)
-            memory.release()
-
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        terms = self._loss_terms(batch)
+        terms = self.loss_terms(batch)
+        # Reading a size that lies on a GPU waits for it, so only the first batch's is read.
+        is_first = self._step_counts is None
+        check_terms(
+            type(self).__qualname__, terms, self.term_weights, batch.get("counts"), is_first
+        )
         accumulate = self.trainer.accumulate_grad_batches
         weight = 0.0 if batch.get("filler") else 1.0
         self._history.add(terms, len(batch.get("index", ())), weight)
@@ -96,7 +159,7 @@ class BaseModule(PretrainedModule):
             weight *= accumulate * self.trainer.world_size
         else:  # A foreign loader: the mean of micro-batch means is all that can be had.
             counts = vector([term.size for term in terms.values()], self.device)
-        weighted = torch.stack([self._loss_weights[n] * t.total.float() for n, t in terms.items()])
+        weighted = torch.stack([self.term_weights[n] * t.total.float() for n, t in terms.items()])
         return (weighted / counts.clamp(min=1)).sum() * weight
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
@@ -128,10 +191,10 @@ class BaseModule(PretrainedModule):
     def _training_summary(self, checkpoint: dict[str, Any]) -> dict[str, float]:
         history = LossHistory()
         history.load_state_dict(checkpoint["relit_losses"])
-        return history.summary(self._loss_weights)
+        return history.summary(self.term_weights)
 
     def _record_losses(self) -> None:
-        losses = self._history.flush(self._loss_weights)
+        losses = self._history.flush(self.term_weights)
         rate = {"lr": self._last_lr} if losses else {}
         self._record(self._position() | losses | rate, on_bar="loss_aggr")
 
@@ -153,13 +216,13 @@ class BaseModule(PretrainedModule):
     # Evaluation.
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
-        self._pass.add(batch, self._evaluate(batch, "eval"))
+        self._pass.add(batch, self.evaluate_batch(batch, "eval"))
 
     def test_step(self, batch: Any, batch_idx: int) -> None:
-        self._pass.add(batch, self._evaluate(batch, "test"))
+        self._pass.add(batch, self.evaluate_batch(batch, "test"))
 
     def predict_step(self, batch: Any, batch_idx: int) -> list[Any]:
-        evaluated = self._evaluate(batch, "predict")
+        evaluated = self.evaluate_batch(batch, "predict")
         self._pass.add(batch, evaluated)
         return [] if batch.get("filler") else evaluated.outputs
 
@@ -186,7 +249,7 @@ class BaseModule(PretrainedModule):
     def _finish_pass(self, split: str) -> dict[str, float]:
         finished, self._pass = self._pass, EvaluationPass()
         means, outputs = finished.gather()
-        summary = self._summarize(with_total(means, self._loss_weights), outputs, split)
+        summary = self.summarize_split(with_total(means, self.term_weights), outputs, split)
         metrics = summary.metrics | finished.speed()
         trainer = self.trainer
         if trainer.is_global_zero and not (trainer.sanity_checking or trainer.fast_dev_run):  # type: ignore[attr-defined]
@@ -194,13 +257,3 @@ class BaseModule(PretrainedModule):
                 write = atomic.write_bytes if isinstance(content, bytes) else atomic.write_json
                 write(Path(trainer.default_root_dir, split, name), content)
         return {f"{split}_{name}": value for name, value in metrics.items()}
-
-
-class _AfterException(Callback):
-    """An error or Ctrl-C skips a module's `teardown`, and Lightning tells only callbacks."""
-
-    def on_exception(
-        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
-    ) -> None:
-        if isinstance(pl_module, BaseModule):
-            BaseModule.teardown(pl_module, "")

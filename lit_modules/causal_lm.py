@@ -1,7 +1,5 @@
 """Next-token prediction, for text, code and music."""
 
-import json
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,17 +17,16 @@ from relit.models.packing.token_losses import ScoredTokens
 from relit.runtime.errors import RelitError
 from relit.runtime.seeds import derive
 from relit.tasks.batches import CausalLMBatch
-from relit.tasks.handshake import DataOffer, ModelOffer
+from relit.tasks.handshake import DataInfo, ModelInfo
 from relit.tasks.vocabulary import origin_of, prompt_ids
 
 from .base import BaseModule
 from .core.continuation import Continuation, output_files, readable, report_cuts, write
-from .core.evaluation import Evaluated, Summary, scores
+from .core.evaluation import Evaluated, Summary, perplexity, scores
 from .core.losses import Term, check_label_smoothing
 from .core.optimizer import OptimizerFactory
 
 _MRR_CUTOFF = 10
-_VOCABULARY_KEY = "built_vocabulary"
 
 
 @dataclass
@@ -73,15 +70,13 @@ class CausalLMModule(BaseModule):
         packing: bool = True,
         compile: bool = False,
     ) -> None:
-        super().__init__(lr, weight_decay, optimizer)
-        self._compiles = compile
+        super().__init__(lr, weight_decay, optimizer, packing=packing, compile=compile)
         check_label_smoothing(label_smoothing)
         self.label_smoothing = label_smoothing
         self.generation = checked_settings(generation)
         self._metrics = metrics or {}
         self._continuation_metrics = continuation_metrics or {}
-        self._adopt(pretrained, tokenizer, build_decoder)
-        self._unpadded = UnpaddedDecoder(self.model, packing)
+        self.load_network(pretrained, build_decoder, tokenizer=tokenizer)
 
     def generate(
         self, texts: Sequence[str], *, batch_size: int = 16, seed: int = 0, **settings: Any
@@ -110,52 +105,27 @@ class CausalLMModule(BaseModule):
 
     # The handshake, and a vocabulary that the data builds.
 
-    def _offer(self) -> ModelOffer:
+    def model_info(self) -> ModelInfo:
         predicting = self._trainer is not None and self._trainer.state.fn == "predict"
         needs_prompts = bool(self._continuation_metrics) and not predicting
-        return replace(super()._offer(), needs_prompts=needs_prompts)
+        return replace(super().model_info(), task={"needs_prompts": needs_prompts})
 
-    def _accept(self, offer: DataOffer) -> None:
-        if self.tokenizer is None and origin_of(offer.tokenizer) is not None:
-            fit_to_vocabulary(self.model, offer.tokenizer)
-        super()._accept(offer)
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        # With the weights, as a module that has seen no data may be given nothing else.
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if origin_of(self.tokenizer) is not None:
-            files = {name: content.decode() for name, content in self._tokenizer_files.items()}
-            stored = bytearray(json.dumps(files).encode())
-            destination[prefix + _VOCABULARY_KEY] = torch.frombuffer(stored, dtype=torch.uint8)
-
-    def _load_from_state_dict(
-        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
-    ) -> None:
-        if (stored := state_dict.pop(prefix + _VOCABULARY_KEY, None)) is not None:
-            files = json.loads(stored.cpu().numpy().tobytes())
-            files = {name: text.encode() for name, text in files.items()}
-            tokenizer = loading.read_tokenizer(files)
-            if self.tokenizer is None:
-                self._accept(DataOffer(tokenizer=tokenizer))
-                self._tokenizer_files = files
-            elif tokenizer.get_vocab() != self.tokenizer.get_vocab():
-                raise RelitError(
-                    "the checkpoint's vocabulary is not the one that this data builds; use its "
-                    "training data, or make the module with load_from_checkpoint"
-                )
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+    def use_data_info(self, info: DataInfo) -> None:
+        if self.tokenizer is None and origin_of(info.tokenizer) is not None:
+            fit_to_vocabulary(self.model, info.tokenizer)
+        super().use_data_info(info)
 
     # Training and evaluation.
 
     def forward(self, batch: CausalLMBatch) -> ScoredTokens:
         """The batch's targets and the states that predict them. `.scores()` rates each one."""
-        return self._unpadded(batch["input_ids"], *scored_spans(batch))
+        return self._runner(UnpaddedDecoder)(batch["input_ids"], *scored_spans(batch))
 
-    def _loss_terms(self, batch: CausalLMBatch) -> dict[str, Term]:
+    def loss_terms(self, batch: CausalLMBatch) -> dict[str, Term]:
         scored = self(batch)
         return {"loss": Term(scored.loss(self.label_smoothing), sum(scored.counts))}
 
-    def _evaluate(self, batch: CausalLMBatch, split: str) -> Evaluated:
+    def evaluate_batch(self, batch: CausalLMBatch, split: str) -> Evaluated:
         outputs = [_Output() for _ in batch["input_ids"]]
         terms = {}
         if split != "predict":
@@ -208,11 +178,10 @@ class CausalLMModule(BaseModule):
         prompts = [output.continuation for output in outputs if output.continuation]
         write(self.model, prompts, self.generation, self.tokenizer)
 
-    def _summarize(self, means: dict[str, float], outputs: list[Any], split: str) -> Summary:
+    def summarize_split(self, means: dict[str, float], outputs: list[Any], split: str) -> Summary:
         metrics = {name: 100 * mean for name, mean in means.items() if name not in ("loss", "nll")}
         if "loss" in means:
-            perplexity = math.inf if means["nll"] > 709 else math.exp(means["nll"])
-            metrics = {"loss": means["loss"], "perplexity": perplexity} | metrics
+            metrics = {"loss": means["loss"], "perplexity": perplexity(means["nll"])} | metrics
         if pairs := [output.tokens for output in outputs if output.tokens is not None]:
             metrics |= scores(self._metrics, *torch.from_numpy(np.hstack(pairs)).long())
         done = [output.continuation for output in outputs if output.continuation is not None]

@@ -1,6 +1,5 @@
 """One causal decoder over a screenshot and the text that follows it."""
 
-import math
 from functools import partial
 from typing import Any
 
@@ -11,20 +10,18 @@ from transformers import PreTrainedModel
 from relit.models.loading import Pretrained, TokenizerSource
 from relit.models.pixel import PixelLM
 from relit.models.pixel.building import build_lm
-from relit.models.pixel.pictures import caption, pictures
+from relit.models.pixel.pictures import caption
 from relit.runtime.errors import RelitError
 from relit.tasks.batches import PixelBatch
-from relit.tasks.handshake import DataOffer, ModelOffer
 from relit.tasks.photos import ImageSource
 
-from .base import BaseModule
 from .core import pixel
-from .core.evaluation import Summary
-from .core.losses import Term
+from .core.evaluation import Summary, perplexity
 from .core.optimizer import OptimizerFactory
+from .core.pixel import PixelModule
 
 
-class PixelLMModule(BaseModule):
+class PixelLMModule(PixelModule):
     """Predicts each patch of a screenshot from those before it, and then the text that follows.
 
     Args:
@@ -36,13 +33,13 @@ class PixelLMModule(BaseModule):
         tokenizer: A name, a folder, a tokenizer or "bytes"; the one beside `pretrained` by
             default. A model from scratch takes its vocabulary.
         settings: Fields of the network's config to change, such as {image_width: 2048}.
-        pixel_weight: Of the squared error on patches.
-        text_weight: Of the cross-entropy on text.
+        pixel_weight: Weight of the patch-prediction loss in the total loss.
+        text_weight: Weight of the text's cross-entropy in the total loss.
         label_smoothing: The share of each text target that training spreads over the vocabulary.
         compile: Compile the network's layers with torch.compile.
     """
 
-    _met_data = False
+    _objective = "continue"
 
     def __init__(
         self,
@@ -58,24 +55,17 @@ class PixelLMModule(BaseModule):
         label_smoothing: float = 0.0,
         compile: bool = False,
     ) -> None:
-        super().__init__(lr, weight_decay, optimizer)
-        self._compiles = compile
-        self._loss_weights = {"pixel_loss": pixel_weight, "text_loss": text_weight}
-        pixel.check_loss_options(self._loss_weights, label_smoothing)
-        self.label_smoothing = label_smoothing
+        super().__init__(lr, weight_decay, optimizer, compile=compile)
+        weights = {"pixel_loss": pixel_weight, "text_loss": text_weight}
+        self._use_loss_options(weights, label_smoothing)
         changes, words = pixel.starting_point(pretrained, tokenizer, settings)
         build = partial(build_lm, settings=changes, tokenizer=words)
         if isinstance(pretrained, PreTrainedModel) and not isinstance(pretrained, PixelLM):
             pretrained = build(pretrained)
         elif isinstance(pretrained, nn.Module):
             pixel.require_kind(pretrained, PixelLM, settings)
-        self._adopt(pretrained, words or tokenizer, build)
+        self.load_network(pretrained, build, tokenizer=words or tokenizer)
         self.picture_caption = caption(self.model.config)
-
-    def forward(self, batch: PixelBatch) -> dict[str, Term]:
-        """Each unweighted loss, as its sum over the batch and the number of things summed."""
-        smoothing = self.label_smoothing if self.training else 0.0
-        return pixel.terms(self.model(pixel.inputs(batch), smoothing))
 
     def reconstruct(self, text_or_image: str | ImageSource) -> Image.Image:
         """Draw a text or a screenshot together with each patch as predicted from those before."""
@@ -83,29 +73,12 @@ class PixelLMModule(BaseModule):
 
     def pictures(self, batch: PixelBatch, limit: int, predict: bool) -> list[dict[str, Any]]:
         """What `ImageLogger` draws: nothing for the text-only baseline."""
-        inputs = pixel.inputs(batch)
-        return pictures(self.model, inputs, limit, predict) if inputs.lengths.any() else []
+        return super().pictures(batch, limit, predict) if self._inputs(batch).lengths.any() else []
 
     def on_predict_start(self) -> None:
         raise RelitError("PixelLMModule predicts nothing; use validate or test")
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        pixel.restore(self, checkpoint)
-
-    def _offer(self) -> ModelOffer:
-        return pixel.offer(self, "continue")
-
-    def _accept(self, offer: DataOffer) -> None:
-        pixel.accept(self, offer)
-
-    def _loss_terms(self, batch: PixelBatch) -> dict[str, Term]:
-        return self(batch)
-
-    def _summarize(self, means: dict[str, float], outputs: list[Any], split: str) -> Summary:
+    def summarize_split(self, means: dict[str, float], outputs: list[Any], split: str) -> Summary:
         if "text_loss" not in means:
             return Summary(means)
-        overflows = means["text_loss"] > 709
-        return Summary(
-            means | {"perplexity": math.inf if overflows else math.exp(means["text_loss"])}
-        )
+        return Summary(means | {"perplexity": perplexity(means["text_loss"])})

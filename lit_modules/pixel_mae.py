@@ -12,21 +12,19 @@ from relit.metrics.labels import class_scores, score_correlation
 from relit.models.loading import Pretrained, TokenizerSource
 from relit.models.pixel import PixelMAE, export_vit_mae, vit_mae_obstacle
 from relit.models.pixel.building import build_mae
-from relit.models.pixel.pictures import caption, pictures
+from relit.models.pixel.pictures import caption
 from relit.runtime.errors import RelitError
 from relit.tasks.batches import PixelBatch
-from relit.tasks.handshake import DataOffer, ModelOffer
 from relit.tasks.labels import LabelSet, as_number
 from relit.tasks.photos import ImageSource
 
-from .base import BaseModule
 from .core import pixel
 from .core.evaluation import Evaluated, Summary, scores
-from .core.losses import Term
 from .core.optimizer import OptimizerFactory
+from .core.pixel import PixelModule
 
 
-class PixelMAEModule(BaseModule):
+class PixelMAEModule(PixelModule):
     """An encoder of patches, with decoders that redraw the masked ones and write the text.
 
     Args:
@@ -40,16 +38,14 @@ class PixelMAEModule(BaseModule):
         task: "reconstruct" pre-trains. "generate" drops the image decoder and the masks, and
             trains the text decoder to write each record's `label`.
         settings: Fields of the network's config to change, such as {hidden_dropout_prob: 0}.
-        mae_weight: Of the squared error on masked patches.
-        text_weight: Of the text decoder's cross-entropy.
-        dice_weight: Of the Dice loss on the ink of masked patches, which is logged in any case.
+        mae_weight: Weight of the squared error on masked patches in the total loss.
+        text_weight: Weight of the text decoder's cross-entropy.
+        dice_weight: Weight of the Dice loss on masked patches' ink, which is logged in any case.
         label_smoothing: The share of each text target that training spreads over the vocabulary.
         max_new_tokens: The longest generated answer, its end token included.
         metrics: More metrics by name, each updated with (generated texts, target texts).
         compile: Compile the network's layers with torch.compile.
     """
-
-    _met_data = False
 
     def __init__(
         self,
@@ -69,8 +65,7 @@ class PixelMAEModule(BaseModule):
         metrics: dict[str, Metric] | None = None,
         compile: bool = False,
     ) -> None:
-        super().__init__(lr, weight_decay, optimizer)
-        self._compiles = compile
+        super().__init__(lr, weight_decay, optimizer, compile=compile)
         if task not in ("reconstruct", "generate"):
             raise RelitError(f"task must be reconstruct or generate, not {task!r}")
         if max_new_tokens < 1:
@@ -78,30 +73,24 @@ class PixelMAEModule(BaseModule):
         if metrics and task != "generate":
             raise RelitError("metrics score generated answers, so they need task: generate")
         self.task, self.max_new_tokens = task, max_new_tokens
-        self.label_smoothing = label_smoothing
+        self._objective = task
         self._metrics = metrics or {}
-        self._photo_mask_ratio = 0.75
         if isinstance(pretrained, nn.Module):
             pixel.require_kind(pretrained, PixelMAE, settings)
         changes, words = pixel.starting_point(pretrained, tokenizer, settings)
         if task == "generate":
             changes |= {"image_decoder": False, "text_decoder": True}
         build = partial(build_mae, settings=changes, tokenizer=words)
-        self._adopt(pretrained, words or tokenizer, build)
+        self.load_network(pretrained, build, tokenizer=words or tokenizer)
 
         config = self.model.config
         if task == "generate" and (config.image_decoder or not config.text_decoder):
             raise RelitError("to generate, a ready network needs a text decoder and no other")
         pixel_weights = {"mae_loss": mae_weight, "dice_loss": dice_weight}
-        self._loss_weights = pixel_weights if config.image_decoder else {}
-        self._loss_weights |= {"text_loss": text_weight} if config.text_decoder else {}
-        pixel.check_loss_options(self._loss_weights, label_smoothing)
+        weights = pixel_weights if config.image_decoder else {}
+        weights |= {"text_loss": text_weight} if config.text_decoder else {}
+        self._use_loss_options(weights, label_smoothing)
         self.picture_caption = caption(config)
-
-    def forward(self, batch: PixelBatch) -> dict[str, Term]:
-        """Each unweighted loss, as its sum over the batch and the number of things summed."""
-        smoothing = self.label_smoothing if self.training else 0.0
-        return pixel.terms(self.model(pixel.inputs(batch), smoothing))
 
     def reconstruct(
         self, text_or_image: str | ImageSource, mask_ratio: float | None = None, seed: int = 0
@@ -116,51 +105,30 @@ class PixelMAEModule(BaseModule):
         """
         return pixel.reconstruct(self.model, text_or_image, mask_ratio, seed)
 
-    def pictures(self, batch: PixelBatch, limit: int, predict: bool) -> list[dict[str, Any]]:
-        """What `ImageLogger` draws."""
-        return pictures(self.model, pixel.inputs(batch), limit, predict)
-
     def on_predict_start(self) -> None:
         if self.task != "generate":
             raise RelitError("pre-training predicts nothing; use validate, or set task: generate")
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        config, saved = self.model.config, pixel.restore(self, checkpoint)
-        if saved is not None and not (self._met_data and config.label_set):
-            config.label_set = saved
-
-    def _offer(self) -> ModelOffer:
-        return pixel.offer(self, self.task)
-
-    def _accept(self, offer: DataOffer) -> None:
-        answer = pixel.accept(self, offer)
-        self.model.config.label_set = answer.label_set
-        if answer.photo_mask_ratio is not None:
-            self._photo_mask_ratio = answer.photo_mask_ratio
 
     def _write_export(self, folder: Path) -> None:
         config = self.model.config
         if config.rendering or config.text_decoder or vit_mae_obstacle(config):
             super()._write_export(folder)
         else:
-            export_vit_mae(self.model, folder, self._photo_mask_ratio)
+            export_vit_mae(self.model, folder, self._decided("photo_mask_ratio") or 0.75)
 
-    def _loss_terms(self, batch: PixelBatch) -> dict[str, Term]:
-        return self(batch)
-
-    def _evaluate(self, batch: PixelBatch, split: str) -> Evaluated:
+    def evaluate_batch(self, batch: PixelBatch, split: str) -> Evaluated:
         terms = {} if split == "predict" else self(batch)
         if self.task != "generate":
             return Evaluated(terms)
-        answers = self.model.generate(pixel.inputs(batch), self.max_new_tokens)
+        answers = self.model.generate(self._inputs(batch), self.max_new_tokens)
         references = batch.get("true_labels", [None] * len(answers))
         return Evaluated(terms, list(zip(answers, references, strict=True)))
 
-    def _summarize(self, means: dict[str, float], outputs: list[Any], split: str) -> Summary:
+    def summarize_split(self, means: dict[str, float], outputs: list[Any], split: str) -> Summary:
         if not outputs or self.tokenizer is None:
             return Summary(means)
-        labels = pixel.label_set(self.model.config) or LabelSet([], {}, numeric=False)
+        stored = self._decided("label_set")
+        labels = LabelSet(**stored) if stored else LabelSet([], {}, numeric=False)
         answers, references = zip(*outputs, strict=True)
         texts = [self._text(answer) for answer in answers]
         if labels.classes is None:

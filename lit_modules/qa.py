@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torchmetrics import Metric
-from transformers import AutoModelForQuestionAnswering, PreTrainedModel
+from transformers import AutoModelForQuestionAnswering
 
 from relit.metrics.qa import qa_metric
 from relit.models.generation import evaluating
-from relit.models.loading import Pretrained, TokenizerSource, build_network, max_positions
-from relit.models.packing.encoder import UnpaddedEncoder
+from relit.models.loading import Pretrained, TokenizerSource, max_positions
+from relit.models.packing.encoder import encoder_inputs
 from relit.models.packing.span_loss import span_loss
 from relit.runtime.errors import RelitError
 from relit.spans import Answer, Window, best_answer
 from relit.tasks.batches import QABatch
-from relit.tasks.handshake import DataOffer, ModelOffer
+from relit.tasks.handshake import WINDOW_SIZE, ModelInfo
 from relit.tasks.qa_windows import WindowSize, check_tokenizer, offsets_from, tokenised, windows
 
 from .base import BaseModule
@@ -27,7 +27,6 @@ from .core.evaluation import Evaluated, Summary, scores
 from .core.losses import Term, check_label_smoothing
 from .core.optimizer import OptimizerFactory
 
-_SIZE_KEY = "relit_window_size"
 _WINDOWS_AT_ONCE = 16
 
 
@@ -80,8 +79,7 @@ class QAModule(BaseModule):
         packing: bool = True,
         compile: bool = False,
     ) -> None:
-        super().__init__(lr, weight_decay, optimizer)
-        self._compiles = compile
+        super().__init__(lr, weight_decay, optimizer, packing=packing, compile=compile)
         check_label_smoothing(label_smoothing)
         if min(n_best, max_answer_tokens) < 1:
             raise RelitError("n_best and max_answer_tokens must be at least 1")
@@ -95,11 +93,7 @@ class QAModule(BaseModule):
             unanswerable=unanswerable,
             null_threshold=null_threshold,
         )
-        self._adopt(pretrained, tokenizer, partial(build_network, AutoModelForQuestionAnswering))
-        self._unpadded = UnpaddedEncoder(self.model, ("start_logits", "end_logits"), packing)
-        stored = getattr(getattr(self.model, "config", None), _SIZE_KEY, None)
-        fitting = WindowSize.fitting(max_positions(self.model))
-        self._size = self._loaded_size = WindowSize(**stored) if stored else fitting
+        self.load_network(pretrained, AutoModelForQuestionAnswering, tokenizer=tokenizer)
 
     def answer(self, question: str, context: str) -> str:
         """The span of `context` that answers `question`, or "" if there is none.
@@ -109,7 +103,8 @@ class QAModule(BaseModule):
         for name, text in (("question", question), ("context", context)):
             if not (isinstance(text, str) and text.strip()):
                 raise RelitError(f"the {name} must be a text that is not empty, not {text!r:.60}")
-        tokenizer, size = self.tokenizer, self._size
+        tokenizer, stored = self.tokenizer, self._decided(WINDOW_SIZE)
+        size = WindowSize(**stored) if stored else WindowSize.fitting(max_positions(self.model))
         if tokenizer is None:
             raise RelitError("the module has no tokenizer; give it `tokenizer`")
         check_tokenizer(tokenizer)
@@ -137,44 +132,21 @@ class QAModule(BaseModule):
 
     def forward(self, batch: QABatch) -> tuple[Tensor, ...]:
         """Start and end logits, each [windows, length], with zeros at padding."""
-        inputs = {"input_ids": batch["input_ids"]}
-        if "token_type_ids" in batch:
-            inputs["token_type_ids"] = batch["token_type_ids"]
-        return self._unpadded(inputs, _lengths(batch))
+        return self.run_encoder(batch, "start_logits", "end_logits")
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        checkpoint[_SIZE_KEY] = asdict(self._size)
+    def model_info(self) -> ModelInfo:
+        return replace(super().model_info(), task={"unanswerable": self.unanswerable})
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        # With the weights come their windows, unless data has just given others.
-        if _SIZE_KEY in checkpoint and self._size is self._loaded_size:
-            self._use_size(WindowSize(**checkpoint[_SIZE_KEY]))
-
-    def _accept(self, offer: DataOffer) -> None:
-        super()._accept(offer)
-        if offer.window_size is not None:
-            self._use_size(offer.window_size)
-
-    def _use_size(self, size: WindowSize) -> None:
-        self._size = size
-        if isinstance(self.model, PreTrainedModel):
-            setattr(self.model.config, _SIZE_KEY, asdict(size))  # For the export.
-
-    def _offer(self) -> ModelOffer:
-        return replace(super()._offer(), unanswerable=self.unanswerable)
-
-    def _loss_terms(self, batch: QABatch) -> dict[str, Term]:
+    def loss_terms(self, batch: QABatch) -> dict[str, Term]:
         return self._terms(batch, *self(batch))
 
     def _terms(self, batch: QABatch, start_logits: Tensor, end_logits: Tensor) -> dict[str, Term]:
-        lengths = _lengths(batch)
+        _, lengths = encoder_inputs(batch)
         start = span_loss(start_logits, batch["start_positions"], lengths, self.label_smoothing)
         end = span_loss(end_logits, batch["end_positions"], lengths, self.label_smoothing)
         return {"loss": Term((start + end).sum() / 2, len(lengths))}
 
-    def _evaluate(self, batch: QABatch, split: str) -> Evaluated:
+    def evaluate_batch(self, batch: QABatch, split: str) -> Evaluated:
         logits = self(batch)
         terms = self._terms(batch, *logits) if "start_positions" in batch else {}
         if "offsets" not in batch:  # A foreign loader: there is no text to answer from.
@@ -182,7 +154,7 @@ class QAModule(BaseModule):
         about = batch["id"], batch["context"], batch["references"]
         return Evaluated(terms, list(map(_ScoredWindow, *about, _with_logits(batch, logits))))
 
-    def _summarize(self, means: dict[str, float], outputs: list[Any], split: str) -> Summary:
+    def summarize_split(self, means: dict[str, float], outputs: list[Any], split: str) -> Summary:
         if not outputs:
             return Summary(means)
         questions: dict[str, list[_ScoredWindow]] = {}
@@ -213,12 +185,3 @@ def _with_logits(batch: QABatch, logits: tuple[Tensor, ...]) -> list[Window]:
             starts, ends, batch["offsets"], batch["null_index"], strict=True
         )
     ]
-
-
-def _lengths(batch: QABatch) -> list[int]:
-    if "lengths" in batch:
-        return batch["lengths"]
-    mask = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).long()
-    if (mask[:, 1:] > mask[:, :-1]).any():
-        raise RelitError("QAModule needs batches that are padded on the right")
-    return mask.sum(dim=1).tolist()

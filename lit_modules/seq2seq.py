@@ -1,8 +1,7 @@
 """Text to text, with an encoder-decoder or a decoder-only model."""
 
-import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -27,11 +26,11 @@ from relit.runtime.errors import RelitError
 from relit.runtime.log import log
 from relit.runtime.seeds import derive
 from relit.tasks.batches import Seq2SeqBatch
-from relit.tasks.handshake import DataOffer, ModelOffer
+from relit.tasks.handshake import PAIR_FORMAT, DataInfo, ModelInfo
 from relit.tasks.pairs import PairFormat, measured
 
 from .base import BaseModule
-from .core.evaluation import Evaluated, Summary, scores
+from .core.evaluation import Evaluated, Summary, perplexity, scores
 from .core.losses import Term, check_label_smoothing
 from .core.optimizer import OptimizerFactory
 from .core.samples import log_samples
@@ -46,8 +45,6 @@ _SINGLE_REFERENCE = (
     torchmetrics_text.WordInfoLost,
     torchmetrics_text.WordInfoPreserved,
 )
-# In the network's config, so that it travels with checkpoints and exports.
-_FORMAT_KEY = "relit_pair_format"
 
 
 class Seq2SeqModule(BaseModule):
@@ -90,8 +87,7 @@ class Seq2SeqModule(BaseModule):
         packing: bool = True,
         compile: bool = False,
     ) -> None:
-        super().__init__(lr, weight_decay, optimizer)
-        self._compiles = compile
+        super().__init__(lr, weight_decay, optimizer, packing=packing, compile=compile)
         check_label_smoothing(label_smoothing)
         if not set(scorers) <= set(_SCORERS):
             raise RelitError(f"scorers must be a list from {', '.join(_SCORERS)}, not {scorers!r}")
@@ -102,14 +98,12 @@ class Seq2SeqModule(BaseModule):
         self.prediction_loss_only = prediction_loss_only
         self.samples = samples
         self._metrics = {name: _SCORERS[name]() for name in scorers} | (metrics or {})
-        self._adopt(pretrained, tokenizer, _build)
+        self.load_network(pretrained, _build, tokenizer=tokenizer)
         config = self.model.config
         _check_kind(config)
-        stored = getattr(config, _FORMAT_KEY, {}) | {"encoder_decoder": config.is_encoder_decoder}
+        stored = (self._decided(PAIR_FORMAT) or {}) | {"encoder_decoder": config.is_encoder_decoder}
         self._format = PairFormat.fitting(positions=loading.max_positions(self.model), **stored)
         self._loaded_format = self._format
-        unpadded = UnpaddedEncoderDecoder if config.is_encoder_decoder else UnpaddedDecoder
-        self._unpadded: Any = unpadded(self.model, packing)
 
     def generate(
         self,
@@ -165,28 +159,19 @@ class Seq2SeqModule(BaseModule):
         else:
             lengths, counts = measured(batch, self._format.encoder_decoder)
         if self._format.encoder_decoder:
-            return self._unpadded(batch["input_ids"], lengths, batch["labels"], counts)
+            run = self._runner(UnpaddedEncoderDecoder)
+            return run(batch["input_ids"], lengths, batch["labels"], counts)
         prompts = [length - count for length, count in zip(lengths, counts, strict=True)]
-        return self._unpadded(batch["input_ids"], lengths, prompts)
+        return self._runner(UnpaddedDecoder)(batch["input_ids"], lengths, prompts)
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        config = json.loads(checkpoint.get("relit_blueprint", {}).get("config") or "{}")
-        # With the weights comes their prefix, unless data has just given one.
-        if _FORMAT_KEY in config and self._format is self._loaded_format:
-            self._use_format(PairFormat(**config[_FORMAT_KEY]))
+    def model_info(self) -> ModelInfo:
+        return replace(super().model_info(), task={"pair_format": self._loaded_format})
 
-    def _offer(self) -> ModelOffer:
-        return replace(super()._offer(), pair_format=self._loaded_format)
-
-    def _accept(self, offer: DataOffer) -> None:
-        super()._accept(offer)
-        if offer.pair_format is not None:
-            self._use_format(offer.pair_format)
-
-    def _use_format(self, form: PairFormat) -> None:
-        self._format = form
-        setattr(self.model.config, _FORMAT_KEY, asdict(form))
+    def use_data_info(self, info: DataInfo) -> None:
+        super().use_data_info(info)
+        if PAIR_FORMAT not in info.task:
+            return
+        self._format = PairFormat(**info.task[PAIR_FORMAT])
         own = getattr(self.model, "generation_config", None)
         if own is not None and self.tokenizer is not None:
             # Targets end in the tokenizer's end token, so generation has to stop at it too.
@@ -196,11 +181,11 @@ class Seq2SeqModule(BaseModule):
                 known = [stop for stop in stops if stop in self.tokenizer.all_special_ids]
                 own.eos_token_id = [end, *known]
 
-    def _loss_terms(self, batch: Seq2SeqBatch) -> dict[str, Term]:
+    def loss_terms(self, batch: Seq2SeqBatch) -> dict[str, Term]:
         scored = self(batch)
         return {"loss": Term(scored.loss(self.label_smoothing), sum(scored.counts))}
 
-    def _evaluate(self, batch: Seq2SeqBatch, split: str) -> Evaluated:
+    def evaluate_batch(self, batch: Seq2SeqBatch, split: str) -> Evaluated:
         terms = {}
         if "labels" in batch:
             nll, loss, _ = self(batch).scores(self.label_smoothing)
@@ -240,9 +225,9 @@ class Seq2SeqModule(BaseModule):
             outputs[row] |= {"prediction": text, "hit_limit": hit_limit}
         return outputs
 
-    def _summarize(self, means: dict[str, float], outputs: list[Any], split: str) -> Summary:
+    def summarize_split(self, means: dict[str, float], outputs: list[Any], split: str) -> Summary:
         if "nll" in means:
-            means["perplexity"] = torch.tensor(means.pop("nll"), dtype=torch.float64).exp().item()
+            means["perplexity"] = perplexity(means.pop("nll"))
         if not outputs:
             return Summary(means)
         if not self.trainer.sanity_checking:

@@ -1,13 +1,17 @@
 """The work of loader workers: from the indices of one optimiser step to its micro-batches."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Protocol
 
 import numpy as np
 
+from relit.runtime.errors import RelitError
 from relit.runtime.seeds import derive, globals_kept, seed_globals
+
+from .description import Task
 
 
 class Batcher(Protocol):
@@ -42,21 +46,36 @@ class PlainBatcher:
         return self.dataset[index]
 
 
-class Task(Protocol):
-    seed: int
-
-    def _transform(self, example: Any, rng: np.random.Generator, split: str) -> Any: ...
-
-    def _collate(self, examples: list[Any], split: str) -> Any: ...
-
-    def _count(self, batch: Any) -> dict[str, int]: ...
+def task_batch(
+    task: Task,
+    split: str,
+    examples: list[Any],
+    seeds: Iterable[int],
+    index: list[int],
+    filler: bool,
+) -> Any:
+    """Transform and collate examples. `seeds` has one for each, and is read only as needed."""
+    seeds = iter(seeds)
+    first = next(seeds)
+    if task.transform is not None:  # Making a generator takes longer than reading a short record.
+        pairs = zip(examples, map(np.random.default_rng, chain([first], seeds)), strict=True)
+        examples = [task.transform(example, rng, split) for example, rng in pairs]
+    seed_globals(first)  # A user's collator may draw from the global generators.
+    batch = task.collate(examples, split)
+    if task.count is None:
+        return batch
+    if not isinstance(batch, Mapping):
+        kind = type(batch).__name__
+        raise RelitError(f"{task.name}.collate_examples must return a dict, not a {kind}")
+    return {**batch, "index": index, "filler": filler}
 
 
 def add_step_counts(batches: list[dict[str, Any]], count: Callable[[Any], dict[str, int]]) -> None:
     counts: Counter[str] = Counter()
     for batch in batches:
-        # A filler still names every component, so that all ranks reduce the same keys.
-        counted = {"examples": len(batch["index"]), **count(batch)}
+        batch["counts"] = {name: int(number) for name, number in count(batch).items()}
+        # A filler still names every term, so that all ranks reduce the same keys.
+        counted = {"examples": len(batch["index"]), **batch["counts"]}
         counts.update({name: 0 if batch["filler"] else n for name, n in counted.items()})
     for batch in batches:
         batch["step_counts"] = dict(counts)
@@ -69,6 +88,7 @@ class TaskBatcher:
     dataset: Sequence[Any]
     task: Task
     split: str
+    seed: int
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -77,16 +97,12 @@ class TaskBatcher:
         epoch, index_lists = step
         with globals_kept():
             batches = [self._batch(epoch, indices) for indices in index_lists]
-        if self.split == "train":
-            add_step_counts(batches, self.task._count)
+        if self.split == "train" and self.task.count is not None:
+            add_step_counts(batches, self.task.count)
         return batches
 
     def _batch(self, epoch: int, indices: list[int]) -> dict[str, Any]:
         filler, indices = not indices, indices or [0]
-        seeds = [derive(self.task.seed, "example", epoch, index) for index in indices]
-        examples = [
-            self.task._transform(self.dataset[index], np.random.default_rng(seed), self.split)
-            for index, seed in zip(indices, seeds, strict=True)
-        ]
-        seed_globals(seeds[0])  # For a user's collator that draws from the global generators.
-        return {**self.task._collate(examples, self.split), "index": indices, "filler": filler}
+        seeds = [derive(self.seed, "example", epoch, index) for index in indices]
+        examples = [self.dataset[index] for index in indices]
+        return task_batch(self.task, self.split, examples, seeds, indices, filler)

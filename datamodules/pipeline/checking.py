@@ -18,11 +18,11 @@ from .cache import Part
 
 PART_SIZE = 10_000
 # Beside a task's own columns: where the record came from, and what it is split by.
-BOOKKEEPING = [pa.field("origin", pa.string()), pa.field("group", pa.uint64())]
+BOOKKEEPING = pa.schema({"origin": pa.string(), "group": pa.uint64()})
 
 
 class Skipped(RelitError):
-    """Raised by `_parse` for a record to leave out. Each is named, and all are counted."""
+    """Raised by `parse_record` for a record to leave out. Each is named, and all are counted."""
 
     def __init__(self, counted_as: str, cause: str) -> None:
         super().__init__(counted_as, cause)
@@ -94,8 +94,12 @@ def checked(
                         f"first used at {first_seen[row[unique]]}"
                     )
                 first_seen[row[unique]] = origin
-            row |= {"origin": origin, "group": derive(row[group_by]) if group_by else 0}
+            row = row | {"origin": origin, "group": derive(row[group_by]) if group_by else 0}
         yield row
+
+
+def with_bookkeeping(schema: pa.Schema | None) -> pa.Schema | None:
+    return None if schema is None else pa.schema([*schema, *BOOKKEEPING])
 
 
 def in_parts(
@@ -123,6 +127,8 @@ def kept(chunk: list[dict[str, Any] | Skipped | None]) -> Part:
 
 def _part(chunk: list[dict[str, Any] | Skipped | None]) -> Part:
     part = kept(chunk)
-    # Without the origin, so that data may move between restarts.
-    part.fingerprint = digest([{**row, "origin": None} for row in part.rows])
+    # The origin is left out so that data may move between restarts, and a classifier's
+    # `record_id` because it is only copied to the predictions.
+    rows = ({k: v for k, v in row.items() if k != "record_id"} for row in part.rows)
+    part.fingerprint = digest([row | {"origin": None} for row in rows])
     return part

@@ -1,12 +1,62 @@
 """Which labels a fine-tuning run has: the user's, the training data's, or the model's own."""
 
+import json
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any, Protocol
 from unicodedata import normalize
+
+import pyarrow as pa
 
 from relit.runtime.errors import RelitError
 from relit.tasks.labels import LabelSet, as_label, as_number, in_order
+
+from ..pipeline.checking import required
+
+LABEL_COLUMNS = {"label": pa.string(), "label_is_number": pa.bool_(), "record_id": pa.string()}
+
+
+class Labelled(Protocol):
+    """The DataModule of a classifier."""
+
+    classes: list[Any] | None
+    regression: bool | None
+    streaming: bool
+    train: Any
+    trainer: Any
+
+
+def label_columns(record: Mapping[str, Any], labelled: bool) -> dict[str, Any]:
+    """A record's `LABEL_COLUMNS`. Its id is kept as JSON, so that a number stays one."""
+    key = record.get("id")
+    key = int(key) if isinstance(key, Integral) else key
+    row = dict.fromkeys(LABEL_COLUMNS)
+    row["record_id"] = None if key in (None, "") else json.dumps(key, default=str)
+    if not labelled:
+        return row
+    label = required(record, "label")
+    is_number = isinstance(label, Real) and not isinstance(label, bool)
+    return row | {"label": as_label(label), "label_is_number": is_number}
+
+
+def labels_of(
+    data: Labelled,
+    own: LabelSet | None,
+    records: Callable[[str], Any],
+    words: Mapping[Any, str] | None = None,
+) -> LabelSet:
+    """The run's labels. The training records are read only to fit, or for a model with none."""
+    fitting = data.trainer is None or data.trainer.state.fn == "fit"
+    training = None
+    if data.streaming and data.classes is not None:  # They stand in for the training labels.
+        numbers = [type(name) in (int, float) for name in data.classes]
+        training = {"label": list(map(as_label, data.classes)), "label_is_number": numbers}
+    elif data.streaming and not (own or data.regression):
+        raise RelitError("a stream's labels are not read first; set `classes` or `regression`")
+    elif not data.streaming and data.train is not None and (fitting or own is None):
+        training = records("train")
+    return choose_labels(own, training, data.classes, data.regression, words)
 
 
 def choose_labels(

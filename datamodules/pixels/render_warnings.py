@@ -1,12 +1,13 @@
 """What drawing lost. Workers count it, it travels with the batch, and the DataModule reports it."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from relit.rendering import Drawing, describe_missing
-from relit.runtime import ranks
 from relit.runtime.log import log
+
+from ..pipeline.notes import Notes
 
 _MEANINGS = {
     "clipped": "glyphs cut off at the top or bottom edge (see rendering's font_size and baseline)",
@@ -41,12 +42,6 @@ class Shortfalls:
         self.counts.update(other["counts"])
         self.missing.update(other["missing"])
 
-    def lines(self) -> dict[str, str]:
-        lines = {
-            k: f"{text}: {self.counts[k]:,}" for k, text in _MEANINGS.items() if self.counts[k]
-        }
-        return lines | ({"missing": describe_missing(self.missing)} if self.missing else {})
-
 
 def total(parts: Iterable[Plain]) -> Shortfalls:
     summed = Shortfalls()
@@ -55,27 +50,22 @@ def total(parts: Iterable[Plain]) -> Shortfalls:
     return summed
 
 
-class ShortfallReport:
-    """Warns of each kind when it first shows, as a job may be killed, and of the totals later."""
+class RenderNotes(Notes):
+    """A note is "examples", a key of `_MEANINGS`, or a character that no font has."""
 
-    def __init__(self) -> None:
-        self._splits: dict[str, Shortfalls] = {}
-        self._warned: set[str] = set()
+    def _kind(self, note: str) -> str | None:
+        return None if note == "examples" else note if note in _MEANINGS else "missing"
 
-    def add(self, split: str, batch: Plain) -> None:
-        so_far = self._splits.setdefault(split, Shortfalls())
-        so_far.add(batch)
-        kinds = {*batch["counts"], *["missing"] * bool(batch["missing"])} - {"examples"}
-        for kind in sorted(kinds - self._warned):
-            self._warned.add(kind)
-            examples = so_far.counts["examples"]
-            log.warning(f"{split}, first {examples:,} examples: {so_far.lines()[kind]}")
+    def _announce(self, split: str, kind: str, so_far: Counter[str]) -> None:
+        log.warning(f"{split}, first {so_far['examples']:,} examples: {self._lines(so_far)[kind]}")
 
-    def close(self) -> None:
-        """Call it on every rank."""
-        by_rank = ranks.gathered({split: one.plain() for split, one in self._splits.items()})
-        self._splits = {}
-        for split in sorted({split for rank in by_rank for split in rank}):
-            summed = total(rank[split] for rank in by_rank if split in rank)
-            for line in summed.lines().values():
-                log.warning(f"{split}, all {summed.counts['examples']:,} examples drawn: {line}")
+    def _totals(self, split: str, label: str, notes: Counter[str]) -> Iterator[str]:
+        drawn = f"{split}, all {notes['examples']:,} examples drawn"
+        return (f"{drawn}: {line}" for line in self._lines(notes).values())
+
+    def _lines(self, notes: Counter[str]) -> dict[str, str]:
+        lines = {
+            kind: f"{text}: {notes[kind]:,}" for kind, text in _MEANINGS.items() if notes[kind]
+        }
+        missing = Counter({note: n for note, n in notes.items() if self._kind(note) == "missing"})
+        return lines | ({"missing": describe_missing(missing)} if missing else {})

@@ -1,7 +1,7 @@
 """The records of `ScreenshotDataModule`: checking them, and cutting long ones into pieces."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -9,20 +9,20 @@ import pyarrow as pa
 
 from relit.rendering import TextRenderer
 from relit.runtime.errors import RelitError
-from relit.tasks.labels import as_label, as_number
+from relit.tasks.labels import as_number
 
-from ..pipeline.checking import list_from_cell, required, text_field
+from ..pipeline.checking import list_from_cell, text_field
+from .label_sets import LABEL_COLUMNS, label_columns
 from .stored_images import IMAGE_COLUMNS, stored_image
 
-FIELDS = ("text", "text_pair", "tokens", "image", "font_size", "patch_mask", "label")
+FIELDS = ("text", "text_pair", "tokens", "image", "font_size", "patch_mask", "label", "id")
 _SPACES = (" ", "\n", "\r", "\t")
 COLUMNS = IMAGE_COLUMNS | {
     "text": pa.string(),
     "tokens": pa.list_(pa.int32()),
     "font_size": pa.float64(),
     "patch_mask": pa.list_(pa.bool_()),
-    "label": pa.string(),
-    "label_is_number": pa.bool_(),
+    **LABEL_COLUMNS,
 }
 
 
@@ -52,11 +52,7 @@ def parse(record: Mapping[str, Any], labelled: bool, keep_blank: bool) -> dict[s
             raise RelitError(f"font_size must be a positive number, not {given['font_size']!r:.60}")
     if "patch_mask" in given:
         row["patch_mask"] = list(map(bool, _whole_numbers(given["patch_mask"], "patch_mask", 2)))
-    if labelled:
-        label = required(record, "label")
-        row["label"] = as_label(label)
-        row["label_is_number"] = isinstance(label, Real) and not isinstance(label, bool)
-    return row
+    return row | label_columns(record, labelled)
 
 
 def _whole_numbers(value: Any, name: str, below: int) -> list[int]:

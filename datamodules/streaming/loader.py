@@ -1,66 +1,29 @@
-"""The loader of a stream, and the report of what its workers cut or skipped."""
+"""The loader of a stream."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from relit.runtime import ranks
 from relit.runtime.errors import RelitError
-from relit.runtime.log import log
 
 from ..loader import ResumableLoader
-from ..sources import transfer
+from ..pipeline.description import Task
+from ..pipeline.notes import Notes
 from .batching import StreamBatcher
 from .manifest import shard_changes
 from .reading import Stream
 
-if TYPE_CHECKING:
-    from ..base import BaseDataModule
-
 _CHANGES_SHOWN = 5
-
-
-class Notes:
-    """This rank's counts: for training since the process started, otherwise of the latest pass."""
-
-    def __init__(self) -> None:
-        self._counts: dict[str, Counter[str]] = {}
-        self._announced: set[tuple[str, str]] = set()
-
-    def start_pass(self, split: str) -> None:
-        if split != "train":
-            self._counts.pop(split, None)
-
-    def add(self, split: str, notes: dict[str, int]) -> None:
-        self._counts.setdefault(split, Counter()).update(notes)
-        for note in notes:
-            # At once, since a run may be long, or be killed before it can total them.
-            if (split, note) not in self._announced:
-                self._announced.add((split, note))
-                rank = f" on rank {ranks.rank()}" if ranks.world_size() > 1 else ""
-                transfer.log.warning(f"first seen in the {split} stream{rank}: {note}")
-
-    def report(self, label: Callable[[str], str]) -> None:
-        """Runs on all ranks."""
-        totals: dict[str, Counter[str]] = {}
-        for counts in ranks.gathered(self._counts):
-            for split, notes in counts.items():
-                totals.setdefault(split, Counter()).update(notes)
-        self._counts = {}
-        for split, notes in totals.items():
-            since = " since this start" if split == "train" else ""
-            for note, count in notes.items():
-                log.warning(f"{label(split)}: {note}: {count:,}{since}")
 
 
 class StreamLoader(ResumableLoader):
     """Deals out positions as its parent deals out examples; workers look up their records."""
 
-    def __init__(self, stream: Stream, batch_size: int, data: "BaseDataModule", split: str) -> None:
-        options: dict[str, Any] = {"seed": data.seed, "num_workers": data.num_workers}
+    def __init__(
+        self, stream: Stream, batch_size: int, task: Task, split: str, notes: Notes, **options: Any
+    ) -> None:
         super().__init__(range(len(stream)), batch_size, shuffle=split == "train", **options)
-        self._stream, self._data, self._split = stream, data, split
+        self._stream, self._task, self._split, self._notes = stream, task, split, notes
 
     def state_dict(self) -> dict[str, Any]:
         shuffle = self.shuffle and f"within windows of {self._stream.plan.window} shards"
@@ -89,9 +52,8 @@ class StreamLoader(ResumableLoader):
         return range(len(self._stream))
 
     def _batches(self, steps: Iterator[Any]) -> Iterator[Any]:
-        notes = self._data._stream_notes
-        notes.start_pass(self._split)
-        with closing(StreamBatcher(self._stream, self._data, self._split)) as batcher:
+        self._notes.start_pass(self._split)
+        with closing(StreamBatcher(self._stream, self._task, self._split, self.seed)) as batcher:
             for batches, counted in self._in_workers(batcher, steps):
-                notes.add(self._split, counted)
+                self._notes.add(self._split, counted)
                 yield from batches

@@ -11,6 +11,7 @@ import torch
 from torchmetrics import Metric
 
 from relit.runtime import ranks
+from relit.runtime.errors import RelitError
 from relit.tasks.batches import Batch
 
 from .losses import Term, vector
@@ -18,19 +19,27 @@ from .losses import Term, vector
 
 @dataclass
 class Evaluated:
-    """What a module makes of one batch."""
+    """What a module makes of one batch.
+
+    Attributes:
+        terms: Sums and counts. Each name's mean over the whole split is reported.
+        outputs: One per example, on the host; or none, if the terms say everything.
+    """
 
     terms: dict[str, Term]
-    # One per example, on the host; or none, if the terms say everything.
     outputs: list[Any] = field(default_factory=list)
 
 
 @dataclass
 class Summary:
-    """What a module makes of a whole split."""
+    """What a module makes of a whole split.
+
+    Attributes:
+        metrics: They are logged and stored with the split's prefix, as in `test_f1`.
+        files: By name in the split's folder: bytes, a JSON value, or for `.jsonl` a list of them.
+    """
 
     metrics: dict[str, float]
-    # By file name: bytes, a JSON value, or for a `.jsonl` name a list of JSON values.
     files: dict[str, Any] = field(default_factory=dict)
 
 
@@ -52,6 +61,11 @@ class EvaluationPass:
         arrival = range(self._examples, self._examples + len(evaluated.outputs))
         index = batch.get("index", arrival)
         if evaluated.outputs:
+            if len(evaluated.outputs) != len(index):
+                raise RelitError(
+                    f"evaluate_batch gives {len(evaluated.outputs)} outputs for {len(index)} "
+                    "examples; give one for each, or none"
+                )
             self._outputs += zip(index, evaluated.outputs, strict=True)
         self._examples += len(index)
 
@@ -74,6 +88,11 @@ class EvaluationPass:
         # A foreign loader's batches may not say how many examples they hold.
         samples = {"samples_per_second": self._examples / runtime} if self._examples else {}
         return {"runtime": runtime, **samples, "steps_per_second": self._batches / runtime}
+
+
+def perplexity(mean_nll: float) -> float:
+    # Unlike math.exp, torch's gives infinity where it overflows.
+    return torch.tensor(mean_nll, dtype=torch.float64).exp().item()
 
 
 def scores(metrics: Mapping[str, Metric], *arguments: Any) -> dict[str, float]:

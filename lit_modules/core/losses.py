@@ -11,7 +11,7 @@ from relit.runtime.errors import RelitError
 
 
 class Term(NamedTuple):
-    """A sum over a batch, and the number of things summed."""
+    """A sum over a batch, never a mean, and the number of things summed."""
 
     total: Tensor
     size: int | Tensor
@@ -20,6 +20,34 @@ class Term(NamedTuple):
 def check_label_smoothing(label_smoothing: float) -> None:
     if not 0 <= label_smoothing < 1:
         raise RelitError(f"label_smoothing must be from 0 to below 1, not {label_smoothing}")
+
+
+def check_terms(
+    owner: str,
+    terms: Mapping[str, Term],
+    weights: Mapping[str, float],
+    counts: Mapping[str, int] | None,
+    may_wait: bool,
+) -> None:
+    """Refuse terms that the data's `counts` would scale wrongly, which nothing else would show."""
+    if not (isinstance(terms, Mapping) and terms):
+        raise RelitError(f"{owner}.loss_terms must return a dict of Term(total, size)")
+    for name, term in terms.items():
+        about = f"{owner}.loss_terms gives {name!r}"
+        if not (isinstance(term, Term) and isinstance(term.total, Tensor) and not term.total.dim()):
+            raise RelitError(f"{about}, which must be Term(total, size) with a scalar tensor total")
+        if name not in weights:
+            raise RelitError(f"{about}, but its term_weights name only {', '.join(weights)}")
+        if counts is None:
+            continue
+        if name not in counts:
+            raise RelitError(f"{about}, but the data's count_targets names only {list(counts)}")
+        is_readable = may_wait or not isinstance(term.size, Tensor) or term.size.is_cpu
+        if is_readable and int(term.size) != counts[name]:
+            raise RelitError(
+                f"{about} as a sum over {int(term.size):,}, but the data's count_targets counts "
+                f"{counts[name]:,} in the same batch"
+            )
 
 
 def vector(values: list[Any], device: torch.device) -> Tensor:

@@ -1,6 +1,5 @@
-"""What the three pixel modules share: the handshake, their input, and `reconstruct`."""
+"""The base of the three pixel modules: how they start, the handshake, and their pictures."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,13 +11,13 @@ from torch import nn
 
 from relit.models import loading
 from relit.models.generation import evaluating
-from relit.models.pixel import ADDED_TOKENS, Loss, PatchBatch, PatchConfig, PixelLMConfig
+from relit.models.pixel import ADDED_TOKENS, PatchBatch, PixelLMConfig
 from relit.models.pixel.building import use_token_ids
 from relit.models.pixel.pictures import caption, pictures
 from relit.patches import patchify
 from relit.runtime.errors import RelitError
-from relit.tasks.handshake import DataOffer, ModelOffer, PixelAnswer, PixelOffer
-from relit.tasks.labels import LabelSet
+from relit.tasks.batches import PixelBatch
+from relit.tasks.handshake import DataInfo, ModelInfo
 from relit.tasks.masking import span_mask, uniform_mask
 from relit.tasks.photos import ImageSource, centre_crop, open_image
 from relit.tasks.screenshots import (
@@ -30,7 +29,66 @@ from relit.tasks.screenshots import (
 )
 from relit.tasks.sheets import sheet
 
+from ..base import BaseModule
 from .losses import Term, check_label_smoothing
+
+
+class PixelModule(BaseModule):
+    # What the DataModule is to prepare: "reconstruct", "continue", "generate" or "classify".
+    _objective: str
+    _reads_text = True
+    label_smoothing: float
+    picture_caption = ""
+
+    def forward(self, batch: PixelBatch) -> Any:
+        """Each unweighted loss, as its sum over the batch and the number of things summed."""
+        losses = self.model(self._inputs(batch), self.label_smoothing if self.training else 0.0)
+        return {name: Term(*loss) for name, loss in losses.items()}
+
+    def loss_terms(self, batch: PixelBatch) -> dict[str, Term]:
+        return self(batch)
+
+    def pictures(self, batch: PixelBatch, limit: int, predict: bool) -> list[dict[str, Any]]:
+        """What `ImageLogger` draws."""
+        return pictures(self.model, self._inputs(batch), limit, predict)
+
+    def model_info(self) -> ModelInfo:
+        config = self.model.config
+        told = ModelInfo(self.tokenizer, task={"objective": self._objective, "config": config})
+        if isinstance(config, PixelLMConfig):
+            text = config.text_config
+            size, positions = text.vocab_size - ADDED_TOKENS, text.max_position_embeddings
+        elif config.text_decoder:
+            size, positions = config.vocab_size, config.text_max_positions
+        else:
+            return told
+        return replace(told, vocab_size=size, max_positions=positions)
+
+    def use_data_info(self, info: DataInfo) -> None:
+        config = self.model.config
+        writes_text = isinstance(config, PixelLMConfig) or config.text_decoder
+        if writes_text and info.tokenizer is not None and self.tokenizer is None:
+            use_token_ids(config, info.tokenizer)
+        super().use_data_info(info)
+
+    def _meet_data(self, info: DataInfo) -> None:
+        warn_of_other_pixels(self.model.config.rendering, info.task.get("rendering"))
+        super()._meet_data(info)
+
+    def _compare_with_data(self, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+        super()._compare_with_data(saved, now)
+        warn_of_other_pixels(saved.get("rendering"), now.get("rendering"))
+
+    def _inputs(self, batch: Any) -> PatchBatch:
+        if "inputs" in batch:
+            return batch["inputs"]
+        return PatchBatch.from_padded(batch, self._reads_text)
+
+    def _use_loss_options(self, weights: dict[str, float], label_smoothing: float) -> None:
+        if not (min(weights.values()) >= 0 and max(weights.values()) > 0):
+            raise RelitError(f"loss weights must be at least 0, and not all 0: {weights}")
+        check_label_smoothing(label_smoothing)
+        self.term_weights, self.label_smoothing = weights, label_smoothing
 
 
 def starting_point(
@@ -55,63 +113,6 @@ def require_kind(network: nn.Module, kind: type, settings: Mapping[str, Any] | N
         )
     if settings:
         raise RelitError("settings cannot change a ready network; give its folder or its config")
-
-
-def check_loss_options(weights: Mapping[str, float], label_smoothing: float) -> None:
-    if not (min(weights.values()) >= 0 and max(weights.values()) > 0):
-        raise RelitError(f"loss weights must be at least 0, and not all 0: {dict(weights)}")
-    check_label_smoothing(label_smoothing)
-
-
-def offer(module: Any, task: Any) -> ModelOffer:
-    config = module.model.config
-    told = ModelOffer(module.tokenizer, pixels=PixelOffer(task, config))
-    if isinstance(config, PixelLMConfig):
-        text = config.text_config
-        size, positions = text.vocab_size - ADDED_TOKENS, text.max_position_embeddings
-    elif config.text_decoder:
-        size, positions = config.vocab_size, config.text_max_positions
-    else:
-        return told
-    return replace(told, vocab_size=size, max_positions=positions)
-
-
-def accept(module: Any, answer: DataOffer) -> PixelAnswer:
-    config, pixels = (
-        module.model.config,
-        answer.pixels or PixelAnswer(module.model.config.rendering),
-    )
-    writes_text = isinstance(config, PixelLMConfig) or config.text_decoder
-    if writes_text and answer.tokenizer is not None and module.tokenizer is None:
-        use_token_ids(config, answer.tokenizer)
-    module._use_tokenizer(answer.tokenizer)
-    warn_of_other_pixels(config.rendering, pixels.rendering)
-    config.rendering = pixels.rendering
-    module._met_data = True
-    return pixels
-
-
-def restore(module: Any, checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
-    """Take a checkpoint's rendering, unless data has given one. Returns its label set."""
-    config = module.model.config
-    saved = json.loads(checkpoint.get("relit_blueprint", {}).get("config") or "{}")
-    if module._met_data:
-        warn_of_other_pixels(saved.get("rendering"), config.rendering)
-    else:
-        config.rendering = saved.get("rendering") or config.rendering
-    return saved.get("label_set")
-
-
-def label_set(config: PatchConfig) -> LabelSet | None:
-    return None if config.label_set is None else LabelSet(**config.label_set)
-
-
-def inputs(batch: Any, with_text: bool = True) -> PatchBatch:
-    return batch["inputs"] if "inputs" in batch else PatchBatch.from_padded(batch, with_text)
-
-
-def terms(losses: Mapping[str, Loss]) -> dict[str, Term]:
-    return {name: Term(*loss) for name, loss in losses.items()}
 
 
 def reconstruct(

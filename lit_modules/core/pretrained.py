@@ -2,11 +2,11 @@
 
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, Self
 
-import torch
 from lightning import LightningModule
 from safetensors.torch import load_model, save_model
 from torch import nn
@@ -14,16 +14,18 @@ from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
 from transformers.utils import CONFIG_NAME
 
 from relit.models import loading
-from relit.run import versions
+from relit.models.heads import classes_of, start_output_layer
+from relit.run import checkpoints, versions
 from relit.run.export import WEIGHTS_FILE
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
-from relit.tasks.handshake import DataOffer, ModelOffer
+from relit.tasks.handshake import DataInfo, ModelInfo
+from relit.tasks.vocabulary import origin_of
 
 
 class PretrainedModule(LightningModule):
     model: Any
-    tokenizer: Any
+    tokenizer: Any = None
     # Options that change speed only, and so may differ on a resume.
     _free_on_resume: tuple[str, ...] = ("packing", "compile")
 
@@ -49,14 +51,31 @@ class PretrainedModule(LightningModule):
         super().__init__()
         self._set_hparams(self.__dict__.pop("_arguments"))
         self._log_hyperparams = True
+        self._tokenizer_files: dict[str, bytes] = {}
+        # Both hold entries of `DataInfo.task`: all that apply, and those that a DataModule gave.
+        self._decisions: dict[str, Any] = {}
+        self._from_data: dict[str, Any] | None = None
 
-    def _adopt(
+    def load_network(
         self,
         pretrained: loading.Pretrained,
-        tokenizer: loading.TokenizerSource | None,
-        build: Callable[[str | PretrainedConfig], nn.Module],
+        build: Any,
+        *,
+        tokenizer: loading.TokenizerSource | None = None,
+        classes: Sequence[str] | None = None,
     ) -> None:
-        """Set `model` and `tokenizer`. `build` is given a name or folder, or else a config."""
+        """Set `model` and `tokenizer`. On a resume they come from the checkpoint, with no download.
+
+        Args:
+            pretrained: A hub name or folder; a config, to start from scratch; or a ready network.
+            build: One of transformers' auto classes, or a function that makes the network from a
+                name or folder, or else from a config.
+            tokenizer: A name, folder or tokenizer; the one beside `pretrained` by default.
+            classes: The names of a classifier's outputs. Unless they are the network's own, its
+                output layer starts anew.
+        """
+        if hasattr(build, "from_config"):
+            build = partial(loading.build_network, build)
         stored = loading.trained_source.get()
         source: Any
         if isinstance(stored, Path):
@@ -72,11 +91,12 @@ class PretrainedModule(LightningModule):
             source = loading.resolve(pretrained)
         # from_pretrained returns a network in eval mode, and Lightning would leave it so.
         self.model = (source if isinstance(source, nn.Module) else build(source)).train()
+        if classes is not None and tuple(classes) != classes_of(self.model):
+            start_output_layer(self.model, classes)
         _align(self.model)
         if stored is not None and (generation := stored.get("generation")):
             self.model.generation_config = GenerationConfig.from_dict(json.loads(generation))
-        self.tokenizer = None
-        self._tokenizer_files: dict[str, bytes] = {}
+        self.tokenizer, self._tokenizer_files = None, {}
         if stored is not None and stored["tokenizer"]:
             self.tokenizer = loading.read_tokenizer(stored["tokenizer"])
             self._tokenizer_files = stored["tokenizer"]
@@ -90,18 +110,68 @@ class PretrainedModule(LightningModule):
             # Saved before use: calls leave their settings behind in a tokenizer's files.
             self.tokenizer, self._tokenizer_files = tokenizer, loading.tokenizer_files(tokenizer)
 
-    def _use_saved_tokenizer(self, checkpoint: dict[str, Any]) -> None:
-        """For a module that did not meet the data, which may have brought the tokenizer."""
-        files = checkpoint["relit_blueprint"]["tokenizer"]
-        if files and files != self._tokenizer_files:
-            self.tokenizer, self._tokenizer_files = loading.read_tokenizer(files), files
+    # The handshake with the DataModule.
 
-    def _offer(self) -> ModelOffer:
+    def model_info(self) -> ModelInfo:
+        """What the DataModule is told before it reads any data."""
         vocab_size = getattr(getattr(self.model, "config", None), "vocab_size", None)
-        return ModelOffer(self.tokenizer, vocab_size, loading.max_positions(self.model))
+        positions = loading.max_positions(self.model)
+        return ModelInfo(self.tokenizer, vocab_size, positions, classes_of(self.model))
 
-    def _accept(self, offer: DataOffer) -> None:
-        self._use_tokenizer(offer.tokenizer)
+    def use_data_info(self, info: DataInfo) -> None:
+        """Take on what the data decided: from a DataModule, or else from a checkpoint."""
+        self._use_tokenizer(info.tokenizer)
+        self._decisions |= info.task
+        if isinstance(config := getattr(self.model, "config", None), PretrainedConfig):
+            config.update(dict(info.task))  # The export holds them there.
+
+    def _meet_data(self, info: DataInfo) -> None:
+        self.use_data_info(info)
+        self._from_data = dict(info.task)
+
+    def _decided(self, name: str) -> Any:
+        """An entry of `DataInfo.task`, which may have come with an export; None if it is unset."""
+        return self._decisions.get(name, getattr(getattr(self.model, "config", None), name, None))
+
+    def _compare_with_data(self, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+        """Refuse or report where a checkpoint's entries differ from those of the present data."""
+
+    def _restore(self, saved: Mapping[str, Any], tokenizer_files: dict[str, bytes]) -> None:
+        """With the weights comes what their data decided, unless data has just decided anew."""
+        now, tokenizer = self._from_data or {}, None
+        self._compare_with_data(saved, now)
+        if tokenizer_files and tokenizer_files != self._tokenizer_files:
+            tokenizer = loading.read_tokenizer(tokenizer_files)
+            if self.tokenizer is not None and self._from_data is not None:
+                if origin_of(tokenizer) and tokenizer.get_vocab() != self.tokenizer.get_vocab():
+                    raise RelitError(
+                        "the checkpoint's vocabulary is not the one that this data builds; use its "
+                        "training data, or make the module with load_from_checkpoint"
+                    )
+                tokenizer = None
+        open_entries = {k: v for k, v in saved.items() if k not in now and v is not None}
+        self.use_data_info(DataInfo(tokenizer, open_entries))
+        if tokenizer is not None:
+            self._tokenizer_files = tokenizer_files
+
+    # Storing and loading.
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        # Spawned ranks hand back a bare state dict, whose shapes the data may have decided.
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if hasattr(destination, "_metadata"):
+            built = self._tokenizer_files if origin_of(self.tokenizer) else {}
+            destination._metadata[prefix[:-1]][versions.DATA_KEY] = [self._decisions.copy(), built]
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, metadata: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        saved, files = metadata.get(versions.DATA_KEY, ({}, {}))
+        if (old := state_dict.pop(prefix + versions.OLD_VOCABULARY, None)) is not None:
+            files = {k: v.encode() for k, v in json.loads(old.cpu().numpy().tobytes()).items()}
+        if self._from_data is None or files:
+            self._restore(saved if self._from_data is None else {}, files)
+        super()._load_from_state_dict(state_dict, prefix, metadata, *args, **kwargs)
 
     def _write_export(self, folder: Path) -> None:
         if hasattr(self.model, "save_pretrained"):
@@ -120,9 +190,13 @@ class PretrainedModule(LightningModule):
             tokenizer=self._tokenizer_files,
         )
         checkpoint["relit_objects"] = self._objects
+        checkpoint[versions.DATA_KEY] = self._decisions.copy()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         versions.check_format(checkpoint, "the checkpoint")
+        versions.upgrade(checkpoint)
+        if "relit_blueprint" in checkpoint:
+            self._restore(checkpoint[versions.DATA_KEY], checkpoint["relit_blueprint"]["tokenizer"])
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -137,8 +211,7 @@ class PretrainedModule(LightningModule):
         """
         strict = kwargs.pop("strict", None) is not False
         kwargs.pop("weights_only", None)
-        checkpoint = torch.load(checkpoint_path, map_location="cpu", weights_only=True)
-        versions.check_format(checkpoint, checkpoint_path)
+        checkpoint = checkpoints.read(checkpoint_path, lazy=False)
         if "relit_blueprint" not in checkpoint:
             raise RelitError(f"{checkpoint_path} was not written by a relit module")
         blueprint = checkpoint["relit_blueprint"]

@@ -1,13 +1,18 @@
 """What relit stores is plain data under a format version, and can be compared on a restart."""
 
+import json
 from collections.abc import Mapping, MutableMapping
 from pathlib import PurePath
 from typing import Any
 
 from relit.runtime.errors import RelitError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _FORMAT_KEY = "relit_format"
+# A checkpoint's one dict of what the data decided about the model.
+DATA_KEY = "relit_data"
+# Format 1 kept a vocabulary that the data built among the weights too, as JSON in a byte tensor.
+OLD_VOCABULARY = "built_vocabulary"
 # Settings whose keys the user chooses, such as those of a config given as `pretrained`.
 _USERS_MAPPINGS = ("model.", "data.columns", "data.mixture")
 
@@ -23,6 +28,18 @@ def check_format(stored: Mapping[str, Any], what: object) -> None:
             f"{what} has format {version}, and this relit reads up to {FORMAT_VERSION}; "
             "upgrade relit"
         )
+
+
+def upgrade(checkpoint: MutableMapping[str, Any]) -> None:
+    """Bring a loaded checkpoint to the present format. One that has it stays as it is."""
+    if "relit_blueprint" in checkpoint and DATA_KEY not in checkpoint:
+        config = json.loads(checkpoint["relit_blueprint"]["config"] or "{}") | dict(checkpoint)
+        names = ("relit_window_size", "relit_pair_format", "rendering", "label_set")
+        checkpoint[DATA_KEY] = {name: config[name] for name in names if name in config}
+        checkpoint["state_dict"].pop(OLD_VOCABULARY, None)
+    data = checkpoint.get("relit_resume", {}).get("settings", {}).get("data", {})
+    if "parsing" in data:  # It was a stream's one option of these two, whichever its task had.
+        data |= dict.fromkeys(("languages", "token_dtype"), data.pop("parsing"))
 
 
 def plain(value: Any) -> Any:

@@ -11,7 +11,8 @@ class Batch(TypedDict):
 
     # Each example's position in its split.
     index: NotRequired[list[int]]
-    # Training only: this rank's counts over the whole optimiser step, by loss component.
+    # Training only, by loss term: this batch's counts, and this rank's over the optimiser step.
+    counts: NotRequired[dict[str, int]]
     step_counts: NotRequired[dict[str, int]]
     # A stand-in that keeps a rank with no examples in step with the others. It counts for nothing.
     filler: NotRequired[bool]
@@ -66,5 +67,6 @@ class PixelBatch(Batch):
     inputs: Any  # A `PatchBatch`: patches, masks and text targets, with no padding.
     labels: NotRequired[Tensor]  # [examples] class indices or scores, for a classifier
     true_labels: NotRequired[list[str]]  # As in the data. Only metrics read them.
+    record_ids: NotRequired[list[str | None]]  # Outside training; each is JSON.
     # What drawing the batch lost, for the DataModule to add up outside the workers.
     shortfalls: NotRequired[dict[str, dict[str, int]]]

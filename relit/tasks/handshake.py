@@ -1,60 +1,53 @@
 """How modules, DataModules and callbacks cooperate without importing each other."""
 
-from dataclasses import dataclass
-from typing import Any, Literal, Protocol, runtime_checkable
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol, runtime_checkable
 
-from relit.tasks.pairs import PairFormat
-from relit.tasks.qa_windows import WindowSize
-
-
-@dataclass(frozen=True)
-class PixelOffer:
-    """A pixel module's task, and its network's `PatchConfig`."""
-
-    task: Literal["reconstruct", "continue", "generate", "classify"]
-    config: Any
+# These entries of `DataInfo.task` are stored in exports' configs, so their names are a format.
+WINDOW_SIZE = "relit_window_size"
+PAIR_FORMAT = "relit_pair_format"
 
 
 @dataclass(frozen=True)
-class PixelAnswer:
-    """What the data decides about a pixel model, and is exported with it."""
+class ModelInfo:
+    """What a module tells its DataModule before any data is read.
 
-    rendering: dict[str, Any] | None = None
-    label_set: dict[str, Any] | None = None
-    photo_mask_ratio: float | None = None
-
-
-@dataclass(frozen=True)
-class ModelOffer:
-    """What a module tells its DataModule before any data is read."""
+    Attributes:
+        tokenizer: The module's, if it has one.
+        vocab_size: How many token ids the network embeds.
+        max_positions: The longest input that it can read, if it has a limit.
+        classes: The names of its outputs, from its config's `id2label`.
+        task: Whatever else this task's DataModule has to know, by name.
+    """
 
     tokenizer: Any = None
     vocab_size: int | None = None
     max_positions: int | None = None
-    unanswerable: bool = True
-    # It scores continuations, so evaluation data has to mark its prompts.
-    needs_prompts: bool = False
-    pixels: PixelOffer | None = None
-    pair_format: PairFormat | None = None  # As the model was last trained.
+    classes: tuple[str, ...] = ()
+    task: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class DataOffer:
-    """What the DataModule answers once it has read the data."""
+class DataInfo:
+    """What the data decides about the model. Checkpoints and exports keep it.
+
+    Attributes:
+        tokenizer: The one that the examples were made with.
+        task: JSON values, each of which becomes the entry of that name in the network's config.
+    """
 
     tokenizer: Any = None
-    pixels: PixelAnswer | None = None
-    pair_format: PairFormat | None = None
-    window_size: WindowSize | None = None
+    task: Mapping[str, Any] = field(default_factory=dict)
 
 
 @runtime_checkable
-class Negotiates(Protocol):
+class MeetsData(Protocol):
     """A module that takes part in the handshake."""
 
-    def _offer(self) -> ModelOffer: ...
+    def model_info(self) -> ModelInfo: ...
 
-    def _accept(self, offer: DataOffer) -> None: ...
+    def _meet_data(self, info: DataInfo) -> None: ...
 
 
 @runtime_checkable

@@ -1,12 +1,15 @@
 """Per-token outputs of an encoder, with no work on padding."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from relit.models.packing.layout import Rows
 from relit.models.packing.mode import packed_inputs, packing_mode
 from relit.models.packing.runner import Unpadded, named_output
+from relit.runtime.errors import RelitError
 
 
 class UnpaddedEncoder(Unpadded):
@@ -42,3 +45,14 @@ class UnpaddedEncoder(Unpadded):
         mask = self._accepted(attention_mask=rows.layout.mask.long())
         result = self.model(**rows.tensors, **mask)
         return tuple(named_output(result, name) for name in self.outputs)
+
+
+def encoder_inputs(batch: Mapping[str, Any]) -> tuple[dict[str, Tensor], list[int]]:
+    """What a network reads of a batch, and the real length of each row."""
+    inputs = {name: batch[name] for name in ("input_ids", "token_type_ids") if name in batch}
+    if "lengths" in batch:
+        return inputs, batch["lengths"]
+    mask = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).long()
+    if (mask[:, 1:] > mask[:, :-1]).any():
+        raise RelitError("batches must be padded on the right")
+    return inputs, mask.sum(dim=1).tolist()

@@ -1,10 +1,9 @@
 """What the unpadded encoder and decoders share: choosing how to batch, and batching so."""
 
-import copy
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -32,12 +31,6 @@ class Unpadded(ABC):
         self.model = model
         self.packing = packing
         self.strategy: Strategy | None = None
-
-    def for_model(self, model: nn.Module) -> Self:
-        """The same for another network, about which nothing is known yet."""
-        other = copy.copy(self)
-        other.model, other.strategy = model, None
-        return other
 
     @abstractmethod
     def _forward_packed(self, sides: Sequence[Rows]) -> tuple[Tensor, ...]:

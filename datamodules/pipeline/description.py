@@ -1,0 +1,107 @@
+"""All that the pipeline knows of a DataModule: where its data lies, and what its task does."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from ..sources.files import file_signature
+from ..sources.own_files import OwnFiles
+from ..sources.reading import read_records, source_signature
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    """Those of `BaseDataModule`'s arguments that say which records each split has."""
+
+    train: Any
+    val: Any
+    test: Any
+    predict: Any
+    val_fraction: float
+    test_fraction: float
+    columns: dict[str, str] | None
+    seed: int
+    mixture: dict[str, float] | None
+    epoch_size: int | None
+    shuffle_window: int
+    shard_cache_dir: str | Path | None
+    shard_cache_gb: float
+
+    @classmethod
+    def of(cls, data: object) -> Self:
+        return cls(**{field.name: getattr(data, field.name) for field in fields(cls)})
+
+    def fraction(self, split: str) -> float:
+        return getattr(self, f"{split}_fraction", 0.0)
+
+    def source(self, split: str) -> Any:
+        return getattr(self, "train" if self.fraction(split) else split)
+
+    def label(self, split: str) -> str:
+        source = self.source(split)
+        named = isinstance(source, str | os.PathLike)
+        return f"the {split} data in {source}" if named else f"the {split} data"
+
+
+def _as_given(source: Any, split: str) -> Any:
+    return source
+
+
+@dataclass(frozen=True)
+class Task:
+    """A DataModule's hooks, which `TaskDataModule` documents. One that is None is passed over.
+
+    With no `parse` the user's data set is taken as it is. With no `count` the batches are for a
+    foreign module, and get none of the fields of `relit.tasks.batches.Batch`.
+    """
+
+    name: str
+    collate: Callable[[list[Any], str], Any]
+    tokenizer: Any = None
+    # It is part of every cache key, and changes when a user edits the hooks.
+    code_key: str = ""
+    fields: tuple[str, ...] = ()
+    label_fields: tuple[str, ...] = ()
+    unique_field: str | None = None
+    group_field: str | None = None
+    sort_column: str | None = None
+    locate: Callable[[Any, str], Any] = _as_given
+    parse: Callable[[Row, bool], Row | None] | None = None
+    parse_settings: Callable[[], dict[str, Any]] = dict
+    record_schema: pa.Schema | None = None
+    encode: Callable[[list[Row], str, Counter[str]], Iterable[Row]] | None = None
+    example_settings: Callable[[], dict[str, Any]] = dict
+    example_schema: Callable[[str], pa.Schema | None] | None = None
+    transform: Callable[[Any, np.random.Generator, str], Any] | None = None
+    count: Callable[[Any], dict[str, int]] | None = None
+
+    def parser(self, split: str) -> Callable[[Row], Row | None]:
+        parse, labelled = self.parse, split != "predict"
+        return lambda record: record if parse is None else parse(record, labelled)
+
+    def optional_fields(self, split: str) -> tuple[str, ...]:
+        return self.label_fields if split == "predict" else ()
+
+    def records(self, located: Any, options: DataOptions, split: str) -> Iterator[tuple[str, Row]]:
+        """(origin, record) for each record of what `locate` gave."""
+        if isinstance(located, OwnFiles):
+            return (record for group in located.groups for record in located.read(group))
+        optional = self.optional_fields(split)
+        return read_records(
+            located, fields=self.fields, columns=options.columns, name=split, optional=optional
+        )
+
+
+def located_signature(located: Any, split: str) -> Any:
+    """It changes whenever the content of what `Task.locate` gave may have."""
+    if isinstance(located, OwnFiles):
+        return [list(map(file_signature, group)) for group in located.groups]
+    return source_signature(located, name=split)

@@ -1,0 +1,191 @@
+"""The DataModule that a task subclasses, relit's own and yours alike."""
+
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pyarrow as pa
+
+from relit.run import versions
+from relit.runtime.errors import RelitError
+from relit.tasks.handshake import DataInfo
+
+from .base import BaseDataModule
+from .pipeline.checking import required
+from .pipeline.code_key import code_key
+from .pipeline.description import Task
+from .pipeline.padding import padded_batch
+from .pipeline.preparation import tokenizer_key
+
+
+@dataclass(eq=False, repr=False)
+class TaskDataModule(BaseDataModule):
+    """Turns records into batches that a `BaseModule` trains on exactly, loaded or streamed.
+
+    A subclass names its `record_fields`, and defines `count_targets` and most often
+    `encode_records`. Its own options are dataclass fields. The hooks stand below in the order in
+    which data passes through them; `split` is "train", "val", "test" or "predict".
+
+    Attributes:
+        record_fields: The fields of a record. `columns` can take them from other names.
+        label_fields: Those of them that data to predict may lack.
+        unique_field: No two parsed records of a split may agree in this field.
+        group_field: Parsed records that agree in this field stay on one side of a split.
+        sort_column: Evaluation batches examples by the length of this list, longest first.
+        model_info: What the module has told about itself.
+    """
+
+    record_fields: ClassVar[tuple[str, ...]] = ()
+    label_fields: ClassVar[tuple[str, ...]] = ()
+    unique_field: ClassVar[str | None] = None
+    group_field: ClassVar[str | None] = None
+    sort_column: ClassVar[str | None] = None
+
+    @property
+    def active_tokenizer(self) -> Any:
+        """The tokenizer to encode with: the `tokenizer` argument's, or else the module's."""
+        if self._tokenizer is None:
+            how = "" if self.trainer else ", and pass the module to show_batch"
+            raise RelitError(
+                f"{type(self).__qualname__} has no tokenizer; give it or the module "
+                f"`tokenizer`{how}"
+            )
+        return self._tokenizer
+
+    def configure_task(self, records: Callable[[str], Any]) -> None:
+        """Check the options against `model_info`, and build what the data decides.
+
+        `records(split)` gives a split's parsed records as a `datasets.Dataset`, unless streaming.
+        """
+
+    def locate_source(self, source: Any, split: str) -> Any:
+        """What to read for the `source` that the user gave: anything that `train` may be."""
+        return source
+
+    def parse_record(self, record: dict[str, Any], labelled: bool) -> dict[str, Any] | None:
+        """Check one record, raising RelitError with the cause. None skips and counts a blank.
+
+        By default it keeps the `record_fields`, and requires them.
+        """
+        if not self.record_fields:
+            raise RelitError(f"{type(self).__qualname__} must name its record_fields")
+        wanted = (f for f in self.record_fields if labelled or f not in self.label_fields)
+        return {name: required(record, name) for name in wanted}
+
+    def parse_settings(self) -> dict[str, Any]:
+        """JSON values that shape `parse_record`. They key the cache, and hold across a resume."""
+        return {}
+
+    def record_schema(self) -> pa.Schema | None:
+        """The columns that `parse_record` returns. By default they are inferred."""
+        return None
+
+    def encode_records(
+        self, records: list[dict[str, Any]], split: str, notes: Counter[str]
+    ) -> Iterable[dict[str, Any]]:
+        """Make any number of examples of each parsed record, once. They are cached.
+
+        Count in `notes`, under a phrase, whatever is cut or left out: the user is told. A record's
+        `origin` names its file and line, for an error to start with.
+        """
+        return records
+
+    def example_settings(self) -> dict[str, Any]:
+        """JSON values that shape examples. They key the cache, and a resume refuses a change.
+
+        By default they are the arguments that the subclass adds.
+        """
+        return versions.plain(self._added_options())
+
+    def example_schema(self, split: str) -> pa.Schema | None:
+        """The columns that `encode_records` yields. By default they are inferred."""
+        return None
+
+    def transform_example(self, example: Any, rng: np.random.Generator, split: str) -> Any:
+        """Work on one example in a worker. `rng` is new each epoch, and fixed in evaluation."""
+        return example
+
+    def collate_examples(self, examples: list[Any], split: str) -> dict[str, Any]:
+        """Make a batch, which is a dict.
+
+        By default numbers become tensors, lists of them are padded on the right (`labels` with
+        -100), and `input_ids` bring an `attention_mask` and their `lengths`.
+        """
+        if self.collator is not None:
+            return dict(self.collator(examples))
+        return padded_batch(examples, getattr(self._tokenizer, "pad_token_id", None) or 0)
+
+    def count_targets(self, batch: Any) -> dict[str, int]:
+        """For each term of the module's `loss_terms`, how many things it will sum in the batch."""
+        raise RelitError(f"{type(self).__qualname__} must define count_targets")
+
+    def preview_batch(self, batch: Any) -> Any:
+        """What `show_batch` returns."""
+        return batch
+
+    def data_info(self) -> DataInfo:
+        """What the module is told once the data is read."""
+        return super().data_info()
+
+    # The machinery.
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # A subclass with an `__init__` of its own may keep its arguments under any name.
+        data = super().__new__(cls)
+        given = inspect.signature(cls.__init__).bind_partial(data, *args, **kwargs)
+        given.apply_defaults()
+        named = (p for p in given.signature.parameters.values() if p.default is not p.empty)
+        positional = dict(list(zip(given.signature.parameters, (data, *args), strict=False))[1:])
+        arguments = {p.name: given.arguments[p.name] for p in named} | positional | kwargs
+        known = {field.name for field in fields(cls)}
+        data.__dict__["_arguments"] = {k: v for k, v in arguments.items() if k not in known}
+        return data
+
+    def _added_options(self) -> dict[str, Any]:
+        common = {field.name for field in fields(TaskDataModule)}
+        added = (field.name for field in fields(self) if field.name not in common)
+        return self.__dict__["_arguments"] | {name: getattr(self, name) for name in added}
+
+    def _configure(self) -> None:
+        self.configure_task(lambda split: self._preparation().records(split).dataset)
+
+    def _preview(self, batch: Any) -> Any:
+        return self.preview_batch(batch)
+
+    def _task(self) -> Task:
+        def overrides(hook: str) -> Any:
+            is_own = getattr(type(self), hook) is not getattr(TaskDataModule, hook)
+            return getattr(self, hook) if is_own else None
+
+        return replace(
+            super()._task(),
+            code_key=self._code_key(),
+            fields=tuple(self.record_fields),
+            label_fields=tuple(self.label_fields),
+            unique_field=self.unique_field,
+            group_field=self.group_field,
+            sort_column=self.sort_column,
+            locate=self.locate_source,
+            parse=self.parse_record,
+            parse_settings=self.parse_settings,
+            record_schema=self.record_schema(),
+            encode=overrides("encode_records"),
+            example_settings=self.example_settings,
+            example_schema=self.example_schema,
+            transform=overrides("transform_example"),
+            collate=self.collate_examples,
+            count=self.count_targets,
+        )
+
+    def _code_key(self) -> str:
+        """relit's own hooks declare their settings. A user's may read anything within reach."""
+        libraries = ("relit.", "lightning.", "builtins.", "abc.", "typing.")
+        users = [c for c in type(self).__mro__ if not f"{c.__module__}.".startswith(libraries)]
+        if not users:
+            return ""
+        model = vars(self.model_info) | {"tokenizer": None}
+        tokenizer = self._tokenizer and tokenizer_key(self._tokenizer)
+        return code_key(users, (self._added_options(), model, tokenizer))

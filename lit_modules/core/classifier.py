@@ -1,0 +1,123 @@
+"""What the text and pixel classifiers share: their labels, loss, scores and predictions."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torchmetrics import Metric
+
+from relit.metrics.labels import class_scores, score_correlation
+from relit.models.heads import classes_of, start_output_layer
+from relit.runtime.errors import RelitError
+from relit.runtime.log import log
+from relit.tasks.handshake import DataInfo
+from relit.tasks.labels import LabelSet
+
+from ..base import BaseModule
+from .evaluation import Evaluated, Summary, scores
+from .losses import Term
+
+
+class _Output(NamedTuple):
+    logits: list[float]
+    target: float | None
+    record_id: str | None  # JSON
+
+
+class Classifier(BaseModule):
+    """A subclass's `forward` gives logits, [examples, classes], or scores, [examples, 1]."""
+
+    label_smoothing: float
+    _metrics: dict[str, Metric]
+
+    def use_data_info(self, info: DataInfo) -> None:
+        own, labels = self._label_set(), info.task.get("label_set")
+        if labels is not None and (own is None or own.classes != labels["classes"]):
+            start_output_layer(self.model, labels["classes"])
+        super().use_data_info(info)
+
+    def loss_terms(self, batch: Any) -> dict[str, Term]:
+        return {"loss": _loss(self(batch), batch["labels"], self.label_smoothing)}
+
+    def evaluate_batch(self, batch: Any, split: str) -> Evaluated:
+        logits = self(batch).float()
+        unknown = [None] * len(logits)
+        labelled = "labels" in batch
+        targets = batch["labels"].tolist() if labelled else unknown
+        outputs = map(_Output, logits.tolist(), targets, batch.get("record_ids", unknown))
+        return Evaluated({"loss": _loss(logits, batch["labels"])} if labelled else {}, [*outputs])
+
+    def summarize_split(self, means: dict[str, float], outputs: list[Any], split: str) -> Summary:
+        if not outputs:
+            return Summary(means)
+        rows, targets, keys = zip(*outputs, strict=True)
+        logits, names = torch.tensor(rows), classes_of(self.model)
+        lines = [
+            ({} if key is None else {"id": json.loads(key)}) | line
+            for key, line in zip(keys, self._predictions(logits), strict=True)
+        ]
+        files = {"predictions.jsonl": lines}
+        if None in targets:
+            return Summary(means, files)
+        if len(names) == 1:
+            logits = logits.squeeze(1)
+            found = score_correlation(logits.tolist(), targets)
+        else:
+            said = [names[index] for index in logits.argmax(dim=1).tolist()]
+            found = class_scores(said, [names[index] for index in targets], names)
+        return Summary(means | found | scores(self._metrics, logits, torch.tensor(targets)), files)
+
+    def _predictions(self, logits: Tensor) -> list[dict[str, Any]]:
+        names = classes_of(self.model)
+        if len(names) == 1:
+            return [{"prediction": score} for (score,) in logits.tolist()]
+        labels = self._label_set() or LabelSet(list(names), {}, numeric=False)
+        best, chances = logits.argmax(dim=1).tolist(), logits.softmax(dim=1).tolist()
+        return [
+            {
+                "prediction": labels.raw(names[index]),
+                "probability": row[index],
+                "probabilities": dict(zip(names, row, strict=True)),
+            }
+            for index, row in zip(best, chances, strict=True)
+        ]
+
+    def _label_set(self) -> LabelSet | None:
+        stored = self._decided("label_set")
+        return None if stored is None else LabelSet(**stored)
+
+    def _meet_data(self, info: DataInfo) -> None:
+        own = self._label_set()
+        if change := _class_change(own and own.stored(), info.task.get("label_set")):
+            if self._trainer is not None and self._trainer.state.fn not in ("fit", None):
+                raise RelitError(f"{change}; leave out `classes` and `regression`, or fit it first")
+            log.warning(f"{change}, so its output layer starts anew")
+        super()._meet_data(info)
+
+    def _compare_with_data(self, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+        super()._compare_with_data(saved, now)
+        if change := _class_change(saved.get("label_set"), now.get("label_set")):
+            raise RelitError(
+                f"{change}; list its own in `classes`, or make the module with load_from_checkpoint"
+            )
+
+
+def _loss(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Term:
+    logits = logits.float()
+    if logits.shape[1] == 1:
+        return Term((logits.squeeze(1) - labels).square().sum(), len(labels))
+    total = functional.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
+    return Term(total, len(labels))
+
+
+def _class_change(trained: Mapping[str, Any] | None, now: Mapping[str, Any] | None) -> str | None:
+    if trained is None or now is None or trained["classes"] == now["classes"]:
+        return None
+    before, after = (
+        "scores" if labels["classes"] is None else f"the classes {labels['classes']!r:.200}"
+        for labels in (trained, now)
+    )
+    return f"the model was trained on {before}, but the data has {after}"

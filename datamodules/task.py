@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pyarrow as pa
 
+from relit.models.tokenizer_state import tokenizer_key
 from relit.run import versions
 from relit.runtime.errors import RelitError
 from relit.tasks.handshake import DataInfo
@@ -18,7 +19,6 @@ from .pipeline.checking import required
 from .pipeline.code_key import code_key
 from .pipeline.description import Task
 from .pipeline.padding import padded_batch
-from .pipeline.preparation import tokenizer_key
 
 
 @dataclass(eq=False, repr=False)

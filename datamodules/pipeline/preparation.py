@@ -1,6 +1,5 @@
 """From a DataModule's sources to its examples: read, check, split, encode, each step cached."""
 
-import json
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -10,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from relit.models.tokenizer_state import tokenizer_key
 from relit.run import versions
 from relit.runtime.errors import RelitError
 from relit.runtime.progress import Progress
@@ -29,16 +29,6 @@ class Prepared:
     # Equal for equal content and settings, wherever the files lie.
     identity: dict[str, Any] = field(default_factory=dict)
     notes: Counter[str] = field(default_factory=Counter)
-
-
-def tokenizer_key(tokenizer: Any) -> str:
-    """Changes whenever the tokenizer could encode a text differently."""
-    if not tokenizer.is_fast:
-        return digest([type(tokenizer).__name__, tokenizer.get_vocab(), repr(tokenizer)])
-    description = json.loads(tokenizer.backend_tokenizer.to_str())
-    # These two record the latest call's arguments.
-    description |= {"truncation": None, "padding": None}
-    return digest([description, tokenizer.special_tokens_map, tokenizer.split_special_tokens])
 
 
 class Preparation:

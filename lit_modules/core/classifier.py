@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from torchmetrics import Metric
 
 from relit.metrics.labels import class_scores, score_correlation
-from relit.models.heads import classes_of, start_output_layer
+from relit.models.heads import classes_of, classification_loss, start_output_layer
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
 from relit.tasks.handshake import DataInfo
@@ -106,11 +105,7 @@ class Classifier(BaseModule):
 
 
 def _loss(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Term:
-    logits = logits.float()
-    if logits.shape[1] == 1:
-        return Term((logits.squeeze(1) - labels).square().sum(), len(labels))
-    total = functional.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
-    return Term(total, len(labels))
+    return Term(classification_loss(logits, labels, smoothing), len(labels))
 
 
 def _class_change(trained: Mapping[str, Any] | None, now: Mapping[str, Any] | None) -> str | None:

@@ -3,9 +3,11 @@
 import difflib
 import re
 import sys
+import warnings
 from argparse import ArgumentError
 
 from relit.runtime.advice import hide_needless_advice
+from relit.runtime.deprecation import RenamedHookWarning
 from relit.runtime.errors import RelitError
 
 _UNION_NOISE = re.compile(
@@ -16,6 +18,8 @@ _PACKAGES = ("lit_modules", "datamodules", "callbacks")
 
 def quieten() -> None:
     hide_needless_advice()
+    if not sys.warnoptions:  # Python hides it outside __main__, where no class of a config lies.
+        warnings.simplefilter("default", RenamedHookWarning)
     if not sys.stderr.isatty():
         from transformers.utils.logging import disable_progress_bar
 

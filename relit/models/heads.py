@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from relit.runtime.errors import RelitError
 
@@ -36,3 +36,12 @@ def start_output_layer(network: Any, classes: Sequence[str] | None) -> None:
     network.set_submodule(name, new.to(old.weight))
     if hasattr(network, "num_labels"):  # Its own loss reshapes the logits by this.
         network.num_labels = config.num_labels
+
+
+def classification_loss(logits: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> Tensor:
+    """The sum over [examples, classes] of cross-entropy, or over [examples, 1] of squared error."""
+    if logits.shape[1] == 1:
+        return nn.functional.mse_loss(logits.float().squeeze(1), labels.float(), reduction="sum")
+    return nn.functional.cross_entropy(
+        logits.float(), labels, reduction="sum", label_smoothing=label_smoothing
+    )

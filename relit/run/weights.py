@@ -39,5 +39,3 @@ def load_weights(module: Any, source: Path) -> None:
 def restore(module: Any, checkpoint: dict[str, Any], strict: bool) -> None:
     module.on_load_checkpoint(checkpoint)
     module.load_state_dict(checkpoint["state_dict"], strict=strict)
-    if isinstance(module, WritesExport) and "relit_blueprint" in checkpoint:
-        module._use_saved_tokenizer(checkpoint)  # type: ignore[attr-defined]

@@ -8,7 +8,7 @@ from typing import Any
 from lightning import LightningDataModule, LightningModule, Trainer
 
 from relit.callbacks.resume import run_settings
-from relit.datamodules import BaseDataModule
+from relit.datamodules import BaseDataModule, TaskDataModule
 from relit.datamodules.sources.reading import source_signature
 from relit.run import checkpoints, versions
 from relit.run.directory import RunDirectory
@@ -29,7 +29,9 @@ def describe(
     if isinstance(data, BaseDataModule):
         options |= {field.name: getattr(data, field.name) for field in fields(data)}
         for split in ("train", "val", "test"):
-            options[split] = _describe_source(options[split], is_records=bool(data._fields))
+            options[split] = _describe_source(
+                options[split], is_records=isinstance(data, TaskDataModule)
+            )
     description = {
         "limits": run_settings.limits(trainer),
         "load_best": load_best,

@@ -15,7 +15,7 @@ from tests.support.tiny_seq2seq import TOKENS, network, pairs, text_options, tok
 def batch_of(source, split="test", kind="t5", **options):
     data = Seq2SeqDataModule(**{split: source}, batch_size=64, **text_options(kind) | options)
     module = Seq2SeqModule(network(kind), tokenizer=tokenizer(kind), scorers=[])
-    data._partner = lambda: module
+    data.attached_module = lambda: module
     (batch,) = getattr(data, f"{split}_dataloader")()
     return SimpleNamespace(**batch)
 

@@ -104,10 +104,12 @@ def one_step(folder, config, batch_size, accumulate, packing=True):
     trainer = tiny.trainer(folder, max_epochs=1, accumulate_grad_batches=accumulate)
     trainer.fit(module, datamodule=data)
     assert trainer.global_step == 1
-    assert module._unpadded.strategy == ("packed" if packing else "sorted")
+    assert [runner.strategy for runner in module._runners.values()] == [
+        "packed" if packing else "sorted"
+    ]
 
     # The reference: one padded batch through transformers' own loss.
-    batch = data._collate(list(data.train_dataloader().dataset), "train")
+    batch = data.collate_examples(list(data.train_dataloader().dataset), "train")
     assert len(set(batch["lengths"])) > 2 and any(batch["extended"])
     overlap = torch.arange(16) < torch.tensor(batch["extended"])[:, None]
     labels = batch["input_ids"].masked_fill(overlap | (batch["attention_mask"] == 0), -100)

@@ -51,7 +51,7 @@ def gradients(kind, count, batch_size, accumulate):
         recorder, max_epochs=1, accumulate_grad_batches=accumulate, **processes.layout()
     )
     trainer.fit(module, data(kind, count, batch_size=batch_size))
-    assert module._unpadded.strategy == "packed"
+    assert [runner.strategy for runner in module._runners.values()] == ["packed"]
     return recorder.seen
 
 
@@ -201,5 +201,5 @@ def test_label_smoothing_covers_each_windows_real_tokens():
         for end in ("start", "end"):
             logits, target = output[f"{end}_logits"], batch[f"{end}_positions"][row : row + 1]
             expected += torch.nn.functional.cross_entropy(logits, target, label_smoothing=0.1) / 2
-    total, count = QAModule(model, label_smoothing=0.1)._loss_terms(batch)["loss"]
+    total, count = QAModule(model, label_smoothing=0.1).loss_terms(batch)["loss"]
     assert count == 5 and total.item() == pytest.approx(expected.item(), rel=1e-5)

@@ -94,7 +94,9 @@ def step_gradients(kind, batch_size, accumulate, packing=True, **options):
     fitting = trainer(max_epochs=1, accumulate_grad_batches=accumulate)
     fitting.fit(model, data(kind, train=pairs(7), batch_size=batch_size, **options))
     assert fitting.global_step == 1
-    assert model._unpadded.strategy == ("packed" if packing else "sorted")
+    assert [runner.strategy for runner in model._runners.values()] == [
+        "packed" if packing else "sorted"
+    ]
     moved = zip(network(kind).parameters(), model.model.parameters(), strict=True)
     gradients = torch.cat([(before - after).flatten() for before, after in moved])
     return fitting.callback_metrics["loss"].item(), gradients.detach().numpy()

@@ -155,8 +155,8 @@ def test_checkpoints_hold_plain_data_or_are_refused_at_once(tmp_path):
     path = tmp_path / "run/checkpoints/resume-00000008.ckpt"
     saved = torch.load(path, weights_only=True)
     assert saved["hyper_parameters"]["folder"] == str(tmp_path)
-    torch.save(saved | {"relit_format": 2}, path)
-    with pytest.raises(RelitError, match="has format 2, and this relit reads up to 1"):
+    torch.save(saved | {"relit_format": 3}, path)
+    with pytest.raises(RelitError, match="has format 3, and this relit reads up to 2"):
         fit(tmp_path / "run", model=with_objects)
 
     class Pickling(Regressor):

@@ -15,7 +15,7 @@ import pyarrow as pa
 import zstandard
 from pyarrow import parquet
 
-from relit.datamodules import BaseDataModule
+from relit.datamodules import TaskDataModule
 from relit.datamodules.pipeline.checking import required
 from relit.runtime import ranks
 
@@ -23,32 +23,32 @@ SUFFIXES = (".jsonl", ".jsonl.gz", ".jsonl.zst", ".parquet", ".csv")
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Ids(BaseDataModule):
+class Ids(TaskDataModule):
     """A record gives `copies` examples, 1 by default; with a negative id it is blank."""
 
-    _fields = ("id", "copies")
+    record_fields = ("id", "copies")
 
-    def _record_schema(self):
+    def record_schema(self):
         return pa.schema({"id": pa.int64(), "copies": pa.int64()})
 
-    def _parse(self, record, labelled):
+    def parse_record(self, record, labelled):
         row = {"id": int(required(record, "id")), "copies": int(record.get("copies", 1))}
         return None if row["id"] < 0 else row
 
-    def _example_schema(self, split):
+    def example_schema(self, split):
         return pa.schema({"id": pa.int64()})
 
-    def _encode(self, records, split, notes):
+    def encode_records(self, records, split, notes):
         notes["barren records"] += sum(not record["copies"] for record in records)
         return [record for record in records for _ in range(record["copies"])]
 
-    def _transform(self, example, rng, split):
+    def transform_example(self, example, rng, split):
         return example | {"noise": int(rng.integers(2**62))}
 
-    def _collate(self, examples, split):
+    def collate_examples(self, examples, split):
         return {name: [example[name] for example in examples] for name in ("id", "noise")}
 
-    def _count(self, batch):
+    def count_targets(self, batch):
         return {"loss": len(batch["id"])}
 
 

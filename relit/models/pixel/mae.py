@@ -7,11 +7,11 @@ from typing import Self
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from transformers import PreTrainedModel
 from transformers import initialization as init
 
 from relit import RelitError
+from relit.models import heads
 from relit.models.packing.token_losses import ScoredTokens
 from relit.models.pixel.batch import Loss, PatchBatch, take, upload
 from relit.models.pixel.config import PixelMAEConfig
@@ -156,14 +156,7 @@ class PixelClassifier(EncoderNetwork):
 
     def start_output_layer(self, labels: Sequence[str] | None) -> None:
         """Replace the last layer by an untrained one for these classes or, with None, a score."""
-        if labels is not None and len(labels) < 2:
-            raise RelitError(f"the only classes are {list(labels)}: a classifier needs two or more")
-        names = dict(enumerate(labels or ["score"]))
-        self.config.id2label = names
-        self.config.label2id = {label: index for index, label in names.items()}
-        layer = nn.Linear(self.config.hidden_size, len(names))
-        self._init_weights(layer)
-        self.head[-1] = layer.to(self.device, self.dtype)
+        heads.start_output_layer(self, labels)
 
     def forward(self, batch: PatchBatch) -> Tensor:
         """Give float32 logits or scores, (examples, num_labels)."""
@@ -176,10 +169,4 @@ class PixelClassifier(EncoderNetwork):
 
     def loss(self, logits: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> Loss:
         """Cross-entropy against class indices, or squared error against scores, over examples."""
-        if self.config.num_labels == 1:
-            total = F.mse_loss(logits.squeeze(-1), labels.float(), reduction="sum")
-        else:
-            total = F.cross_entropy(
-                logits, labels, reduction="sum", label_smoothing=label_smoothing
-            )
-        return Loss(total, len(labels))
+        return Loss(heads.classification_loss(logits, labels, label_smoothing), len(labels))

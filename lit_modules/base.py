@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +11,7 @@ from torch.optim import Optimizer
 from relit.models.compiling import compile_layers
 from relit.models.packing.encoder import UnpaddedEncoder, encoder_inputs
 from relit.models.packing.runner import Unpadded
+from relit.run.directory import RunDirectory
 from relit.runtime import atomic, ranks
 from relit.runtime.deprecation import link_renamed
 from relit.runtime.errors import RelitError
@@ -253,7 +253,8 @@ class BaseModule(PretrainedModule):
         metrics = summary.metrics | finished.speed()
         trainer = self.trainer
         if trainer.is_global_zero and not (trainer.sanity_checking or trainer.fast_dev_run):  # type: ignore[attr-defined]
+            run = RunDirectory(trainer.default_root_dir)
             for name, content in summary.files.items():
                 write = atomic.write_bytes if isinstance(content, bytes) else atomic.write_json
-                write(Path(trainer.default_root_dir, split, name), content)
+                write(run.claim(run.root / split / name), content)
         return {f"{split}_{name}": value for name, value in metrics.items()}

@@ -221,7 +221,7 @@ def test_notes_from_workers_are_announced_and_totalled(tmp_path, caplog):
 def test_a_stream_can_be_sent_to_spawned_workers(tmp_path):
     data = stream(write_ids(tmp_path / "data", [9, 9]), tmp_path, val_fraction=0.3)
     loader = data.train_dataloader()
-    sent = pickle.loads(pickle.dumps(StreamBatcher(loader._stream, data, "train")))
+    sent = pickle.loads(pickle.dumps(StreamBatcher(loader._stream, data._task(), "train", 0)))
     assert sent[0, [[0, 1, 2, 3]]][0] == [next(iter(loader))]
 
 

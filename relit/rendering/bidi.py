@@ -1,6 +1,5 @@
 """Right-to-left text: the Unicode bidirectional algorithm's levels, and the order they give."""
 
-import bidi
 import numpy as np
 import regex
 
@@ -11,6 +10,8 @@ _LEVELS = regex.compile(r"\n    levels: \[([^\]]*)\]")
 
 def embedding_levels(text: str) -> np.ndarray:
     """The level of each character of a paragraph. Odd levels run right to left."""
+    import bidi
+
     if not text:
         return np.zeros(0, np.intp)
     # The first letter sets the direction, but a leading <mask> must not turn a sentence round.

@@ -4,14 +4,16 @@ import hashlib
 import io
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import fontpkg
-import uharfbuzz as hb
 from fontTools.ttLib import TTFont
 from fontTools.ttLib.tables._c_m_a_p import CmapSubtable
 from PIL import ImageFont
 
 from relit.runtime.errors import RelitError
+
+if TYPE_CHECKING:
+    import uharfbuzz as hb
 
 # Shaping yields glyph ids, but Pillow draws only characters. So its copy of the font maps the
 # private-use character FIRST_GLYPH + i to glyph i.
@@ -23,6 +25,8 @@ class Font:
     """A TrueType or OpenType file, named by its path or by an installed fontpkg family."""
 
     def __init__(self, source: str | Path) -> None:
+        import uharfbuzz as hb
+
         path = Path(source).expanduser()
         if path.is_file():
             self.source = str(path.absolute())
@@ -48,8 +52,10 @@ class Font:
         }
         self._is_default = all(self._axes[a.tag] == a.default_value for a in face.axis_infos)
 
-    def shaper(self, em: float) -> hb.Font:
+    def shaper(self, em: float) -> "hb.Font":
         """The font at `em` pixels, measuring in 1/64 pixel."""
+        import uharfbuzz as hb
+
         font = hb.Font(self._face)
         font.scale = (int(em * 64), int(em * 64))
         if not self._is_default:
@@ -81,6 +87,8 @@ class Font:
 
 
 def _family_path(name: str) -> Path:
+    import fontpkg
+
     try:
         return fontpkg.path(name, nearest=True)
     except fontpkg.FontpkgError:

@@ -7,16 +7,18 @@ letter and once per pair of letters, and the answers are looked up from then on.
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import pairwise
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import regex
-import uharfbuzz as hb
 from fontTools import unicodedata
 
 from relit.rendering.atlas import Atlas
 from relit.rendering.bidi import RIGHT_TO_LEFT, embedding_levels
 from relit.rendering.fonts import Font
+
+if TYPE_CHECKING:
+    import uharfbuzz as hb
 
 # The rows of Shaped.glyphs. CLUSTER indexes the text; ADVANCE and SHIFT are in 1/64 pixel.
 CLUSTER, SPRITE, ADVANCE, SHIFT, LEVEL = range(5)
@@ -132,7 +134,7 @@ class Shaper:
         """Glyph ids and advances in the first font; nothing if a glyph leaves the pen position."""
         buffer = _buffer(text, 0, len(text))
         buffer.guess_segment_properties()
-        hb.shape(self._shapers[0], buffer, _NO_LIGATURES)
+        _shape(self._shapers[0], buffer, _NO_LIGATURES)
         glyphs = list(zip(buffer.glyph_infos, buffer.glyph_positions, strict=True))
         if any(at.x_offset or at.y_offset or at.x_advance < 0 for _, at in glyphs):
             return []
@@ -173,7 +175,7 @@ class Shaper:
     ) -> Shaped:
         buffer = _buffer(text, start, stop)
         buffer.script, buffer.direction = script, "rtl" if level % 2 else "ltr"
-        hb.shape(self._shapers[font], buffer, _NO_LIGATURES if script in _ALPHABETS else None)
+        _shape(self._shapers[font], buffer, _NO_LIGATURES if script in _ALPHABETS else None)
         infos, sprite = buffer.glyph_infos, self._atlas.sprite
         rows = [
             (
@@ -197,7 +199,15 @@ class Shaper:
         return Shaped(glyphs[:, ::-1] if level % 2 else glyphs, missing)
 
 
-def _buffer(text: str, start: int, stop: int) -> hb.Buffer:
+def _shape(font: "hb.Font", buffer: "hb.Buffer", features: dict[str, Any] | None) -> None:
+    import uharfbuzz as hb
+
+    hb.shape(font, buffer, features)
+
+
+def _buffer(text: str, start: int, stop: int) -> "hb.Buffer":
+    import uharfbuzz as hb
+
     buffer = hb.Buffer()
     buffer.add_str(text, start, stop - start)
     buffer.language = "und"  # The default is the machine's locale, which can change glyphs.

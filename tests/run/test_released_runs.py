@@ -1,0 +1,108 @@
+"""Runs that relit 0.1.0 made still open and resume. tests/data/README.md describes them."""
+
+import json
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from relit import RelitError, lit_modules
+from relit.cli import RelitCLI
+from relit.commands import status
+from relit.run.directory import RunDirectory
+from tests.conftest import ROOT
+from tests.support.resuming import TIMINGS, metric_rows
+
+MODULES = {
+    "qa": "QAModule",
+    "seq2seq": "Seq2SeqModule",
+    "causal": "CausalLMModule",
+    "classifier": "PixelClassifierModule",
+    "stream": "CausalLMModule",
+}
+
+
+@pytest.fixture(scope="module")
+def unpacked(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("released")
+    with tarfile.open(ROOT / "tests/data/released_runs.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+@pytest.fixture(params=MODULES)
+def task(request, unpacked, tmp_path, monkeypatch):
+    """The working directory becomes a copy of the task's folder."""
+    monkeypatch.chdir(shutil.copytree(unpacked / request.param, tmp_path / "task"))
+    monkeypatch.setattr("sys.argv", ["relit"])
+    return request.param
+
+
+def command(name, *options):
+    RelitCLI([name, "--config=run/config.yaml", *options])
+
+
+def contents(folder):
+    files = (path for path in Path(folder).rglob("*") if path.is_file() and path.name[0] != ".")
+    return {path.relative_to(folder): path.read_bytes() for path in files}
+
+
+def assert_close_to_released(now, released):
+    """To rounding, as CPUs differ. Today's code may report more."""
+    expected = {n: float(v) for n, v in released.items() if v != "" and not n.endswith(TIMINGS)}
+    assert {name: float(now[name]) for name in expected} == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_a_stopped_run_resumes_to_the_released_results(task, caplog):
+    Path("stopped").rename("run")
+    command("fit")
+    assert "resuming at step 4, restart 1" in caplog.text
+    for now, released in zip(metric_rows("run"), metric_rows("finished"), strict=True):
+        assert_close_to_released(now, released)
+    results = (json.loads(Path(run, "all_results.json").read_text()) for run in ("run", "finished"))
+    assert_close_to_released(*results)
+    assert contents("run").keys() - {Path("curves.png")} >= {
+        name for name in contents("finished") if name.name != "curves.png"
+    }
+
+
+@pytest.mark.slow
+def test_a_finished_run_says_so_then_evaluates_and_trains_on(task, caplog, capsys):
+    shutil.copytree("finished", "run")
+    status.main(["run"])
+    assert capsys.readouterr().out.split()[:2] == ["state", "finished"]
+    command("fit")
+    assert "run is finished" in caplog.text and contents("run") == contents("finished")
+    with pytest.raises(RelitError, match=r"model.lr was 0.01 and is now 0.5"):
+        command("fit", "--model.lr=0.5")
+    command("validate")
+    scores = (json.loads(Path(run, "eval_results.json").read_text()) for run in ("run", "finished"))
+    assert_close_to_released(*scores)
+    Path("run/model/README.md").write_text("mine")
+    command("fit", "--trainer.max_epochs=3")
+    assert json.loads(Path("run/all_results.json").read_text())["train_steps"] == 9
+    assert Path("run/model/README.md").read_text() == "mine"
+
+
+@pytest.mark.parametrize("state", ["stopped", "finished"])
+def test_every_file_of_a_run_counts_as_relits_own(task, state):
+    run, written = RunDirectory(state), {state / name for name in contents(state)}
+    Path(state, "notes.txt").write_text("mine")
+    for _ in ("by content", "by the ledger"):
+        listed = {path for path in run.files() if path.name[0] != "."}
+        assert listed | set(run.checkpoints.glob("resume-*")) == written
+        run.adopt()
+
+
+def test_checkpoints_and_exports_load(task):
+    kind = getattr(lit_modules, MODULES[task])
+    exported = load_file("finished/model/model.safetensors")
+    for module in (
+        kind("finished/model"),
+        kind.load_from_checkpoint("finished/checkpoints/resume-00000006.ckpt"),
+    ):
+        weights = module.model.state_dict()
+        assert all(weights[name].equal(weight) for name, weight in exported.items())

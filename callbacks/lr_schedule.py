@@ -9,6 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from relit.metrics.directions import best_mode
 from relit.runtime.log import log
 
 from .schedule import Schedule
@@ -57,7 +58,7 @@ class LRSchedule(Schedule):
         min_lr: The last rate of polynomial (1e-7), or the floor of reduce_lr_on_plateau (0).
         timescale: The steps over which inverse_sqrt decays (the warm-up, else 10,000).
         monitor: The validation metric that reduce_lr_on_plateau watches (eval_loss).
-        mode: Whether the metric is best at its min (the default) or its max.
+        mode: Whether the metric is best at its min or its max. relit knows its own; else min.
         factor: What a plateau multiplies the rate by (0.1).
         patience: How many validations without improvement are not yet a plateau (10).
         threshold: The smallest change that is an improvement (1e-4).
@@ -103,6 +104,9 @@ class LRSchedule(Schedule):
         self.min_lr = min_lr if min_lr is not None else 1e-7 if name == "polynomial" else 0.0
         self._options: dict[str, Any] = {k: v for k, v in options.items() if v is not None}
         self._check_options()
+        self.mode = mode or best_mode(self.monitor) or "min"
+        if name == _PLATEAU:
+            self._options["mode"] = self.mode
         self._curves: dict[float, Callable[[int], float]] = {}  # by peak
         self._judged_step: int  # the step of the last validation that the plateau counted
         self._forget_plateaus()

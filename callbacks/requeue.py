@@ -20,7 +20,7 @@ from relit.runtime.advice import hide_advice_against_resuming, hide_needless_adv
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
 
-from .resume import lightning_state, own_files, trainer_setup
+from .resume import lightning_state, own_files, trainer_setup, weight_swaps
 from .resume.preemption import Action, Preemption
 from .resume.resumption import Resumption
 
@@ -30,6 +30,7 @@ class Requeue(Callback):
 
     The run lives in the trainer's `default_root_dir`. SIGTERM saves and stops with no requeue.
     So does Ctrl-C, or a notebook's stop button; a second one stops at once.
+    A step whose gradient is not finite is skipped, and ten in a row fail the run.
 
     Args:
         signal: The signal, to any rank, on which to save and run `scontrol requeue`.
@@ -96,6 +97,8 @@ class Requeue(Callback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         lightning_state.drop_replacements(trainer)
+        if self._resumption is not None:
+            self._resumption.close()
         if logger := trainer_setup.metrics_logger(trainer):
             logger.recording = False
         self._modes = {}
@@ -151,6 +154,9 @@ class Requeue(Callback):
                 self._save(trainer, self._fit.mark("step"), action)
         self._reseed(trainer, "train", trainer.current_epoch, batch_idx)
 
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        weight_swaps.reset_unsaved_buffers(trainer)
+
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fitting(trainer):
             self._fit.on_fit_end(self.keep)
@@ -169,6 +175,7 @@ class Requeue(Callback):
     # Evaluation, which a signal abandons and the next start runs again whole.
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        weight_swaps.reset_unsaved_buffers(trainer)
         self._validation_start = None
         interruptible = not trainer.sanity_checking
         if interruptible and self._fitting(trainer):
@@ -253,7 +260,8 @@ class Requeue(Callback):
         return step > self._saved_step and (by_steps or by_time)
 
     def _save(self, trainer: Trainer, mark: dict[str, Any], action: Action) -> None:
-        path = self._fit.save(mark, self.keep)
+        if (path := self._fit.save(mark, self.keep)) is None:
+            return  # The next batch asks again.
         self._saved_step, self._saved_time = trainer.global_step, time.monotonic()
         if action is not Action.SAVE:
             log.info(f"saved {path}")

@@ -152,6 +152,10 @@ class ResumableLoader:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Nothing to restore: the position comes from the trainer."""
 
+    def _name_examples(self, epoch: int, start: int, stop: int) -> list[str]:
+        width = self.batch_size * ranks.world_size()
+        return [str(index) for index in self._order(epoch)[start * width : stop * width]]
+
     def _follow(self, trainer: Trainer | None) -> None:
         self._trainer = trainer
 

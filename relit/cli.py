@@ -14,6 +14,7 @@ import relit.lit_modules  # noqa: F401  With the line above, makes short class n
 from relit import workflow
 from relit.commands.folders import expand_folders, expanded
 from relit.lit_modules.base import BaseModule
+from relit.metrics.directions import best_mode
 from relit.models.loading import rebuilding
 from relit.run import checkpoints, starting_over
 from relit.run.directory import RunDirectory
@@ -56,6 +57,12 @@ class _MatmulPrecision(Callback):
 class _Parser(LightningArgumentParser):
     """Says which of several configs cannot be read."""
 
+    def _parse_common(self, cfg: Any, *args: Any, **kwargs: Any) -> Any:
+        # Only here can a `mode` that was left out be told from one that defaults have filled in.
+        if kwargs.get("defaults"):
+            _add_known_modes(cfg.get("trainer.callbacks"))
+        return super()._parse_common(cfg, *args, **kwargs)
+
     def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             return super().parse_path(path, *args, **kwargs)
@@ -70,6 +77,14 @@ class _Parser(LightningArgumentParser):
                 error.message = f"{path}: holds no options, such as model: or data:"
             error.message = error.message.replace('"<unicode string>"', str(path))
             raise
+
+
+def _add_known_modes(callbacks: Any) -> None:
+    for callback in callbacks if isinstance(callbacks, list) else filter(None, [callbacks]):
+        if str(callback.get("class_path")).endswith((".ModelCheckpoint", ".EarlyStopping")):
+            options = callback.get("init_args") or {}
+            if options.get("mode") is None and (mode := best_mode(options.get("monitor") or "")):
+                options["mode"] = mode
 
 
 class RelitCLI(LightningCLI):

@@ -73,6 +73,22 @@ def newest_whole(folder: Path) -> Path | None:
     return None
 
 
-def prune(folder: Path, keep: int) -> None:
+def prune(folder: Path, keep: int, streak_start: int | None = None) -> None:
+    """During a streak of skipped steps, the last checkpoint from before it stays as well."""
+    spared = None if streak_start is None else _newest_before(folder, streak_start)
     for path in resume_checkpoints(folder)[keep:]:
-        path.unlink()
+        if path != spared:
+            path.unlink()
+
+
+def go_back_before(folder: Path, step: int) -> Path | None:
+    """Remove the checkpoints from `step` on if there is an earlier one; return the newest left."""
+    saved, earlier = resume_checkpoints(folder), _newest_before(folder, step)
+    while earlier is not None and saved[0] != earlier:
+        saved.pop(0).unlink()
+    return saved[0] if saved else None
+
+
+def _newest_before(folder: Path, step: int) -> Path | None:
+    earlier = (path for path in resume_checkpoints(folder) if checkpoints.step_of(path) < step)
+    return next(earlier, None)

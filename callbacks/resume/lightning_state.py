@@ -1,4 +1,4 @@
-"""Every use of Lightning's private state, each with a test in tests/resume/test_lightning_state.py.
+"""The private state of Lightning's loops, with tests in tests/resume/test_lightning_state.py.
 
 Lightning's own restart logic guesses from its counters where a checkpoint was taken, and replays
 hooks to match. Here the checkpoint says where, and the loops are put back exactly there.
@@ -140,7 +140,7 @@ def capture(trainer: Trainer, phase: Phase) -> dict[str, Any]:
         "should_stop": trainer.should_stop,
         "validation_batches": dict(loop.val_loop._seen_batches_per_dataloader),
         "callback_metrics": _on_host(trainer._logger_connector._callback_metrics),
-        "saved_steps": {one.state_key: one._last_global_step_saved for one in _savers(trainer)},
+        "saved_steps": {one.state_key: one._last_global_step_saved for one in savers(trainer)},
         "validation_total": loop.val_loop.batch_progress.total.completed,
         "epoch_sums": ranks.gathered(_epoch_sums(trainer)),
     }
@@ -170,7 +170,7 @@ def restore(trainer: Trainer, state: dict[str, Any]) -> None:
     fit_loop._restarting = loop._restarting = loop.val_loop._restarting = False
     loop._restart_stage = loop.val_loop._restart_stage = RestartStage.NONE
     trainer._logger_connector._callback_metrics.update(state["callback_metrics"])
-    for saver in _savers(trainer):
+    for saver in savers(trainer):
         saver._last_global_step_saved = state["saved_steps"].get(saver.state_key, 0)
     if trainer.enable_validation and trainer.val_dataloaders is None:
         trainer.validating = True
@@ -217,7 +217,7 @@ def restore(trainer: Trainer, state: dict[str, Any]) -> None:
         _once(loop, "advance", go_to_validation)
 
 
-def _savers(trainer: Trainer) -> list[ModelCheckpoint]:
+def savers(trainer: Trainer) -> list[ModelCheckpoint]:
     return [one for one in callbacks(trainer) if isinstance(one, ModelCheckpoint)]
 
 

@@ -2,6 +2,7 @@
 
 import math
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,17 @@ from relit.runtime.errors import RelitError
 from relit.runtime.log import log
 from relit.tasks.handshake import FollowsTrainer
 
-from . import checkpoint_files, lightning_state, run_settings
+from . import (
+    best_checkpoints,
+    checkpoint_files,
+    lightning_patches,
+    lightning_state,
+    run_settings,
+    weight_swaps,
+)
+from .divergence import Divergence
 from .lightning_state import Phase
+from .pending_gradients import PendingGradients
 from .trainer_setup import metrics_logger
 
 
@@ -33,6 +43,14 @@ class Resumption:
         self._earlier_seconds = 0.0
         self.seed: int = ranks.gathered(torch.initial_seed())[0]
         self.restarts = 0
+        self._is_own_checkpoint = False
+        self._weights_before_validation = torch.zeros(0)
+        self._superseded = best_checkpoints.SupersededFiles(trainer)
+        self._patches = ExitStack()
+        self._divergence = Divergence(run)
+        callbacks = lightning_state.callbacks(trainer)
+        requeue, *others = (one for one in callbacks if not isinstance(one, Divergence))
+        callbacks[:] = [requeue, self._divergence, *others]
 
     @property
     def seconds(self) -> float:
@@ -50,6 +68,7 @@ class Resumption:
             self._started_from = given
             return None if given is None else Path(given)
         checkpoint = checkpoints.read_outline(newest)
+        self._is_own_checkpoint = True
         self._started_from = checkpoint[RESUME_KEY]["started_from"]
         if given not in (None, self._started_from) and Path(given).resolve() != newest.resolve():
             raise RelitError(
@@ -68,6 +87,11 @@ class Resumption:
         if loaded is not None:
             self.seed, self.restarts = loaded["seed"], loaded["restarts"] + 1
             self._earlier_seconds = loaded["seconds"]
+            if "divergence" in loaded:
+                self._divergence.restore(loaded["divergence"])
+            if self._is_own_checkpoint:
+                folders = best_checkpoints.follow_move(self._trainer, checkpoint)
+                self._superseded.restore(loaded.get("superseded", []), folders)
             if run_settings.limits_were_raised(
                 loaded["limits"], run_settings.limits(self._trainer)
             ):
@@ -79,6 +103,14 @@ class Resumption:
         if self._loaded is not None:
             self._refuse_changes()
             lightning_state.before_fit(trainer, self._loaded["loop"])
+        self._gradients = PendingGradients(trainer)
+        self._patches.callback(self._gradients.close)
+        self._patches.enter_context(
+            lightning_patches.wrapping(
+                trainer.strategy, "remove_checkpoint", self._superseded.remove
+            )
+        )
+        self._release_superseded()
 
     def on_train_start(self) -> None:
         trainer, loaded = self._trainer, self._loaded
@@ -97,6 +129,7 @@ class Resumption:
             ):
                 log.warning(f"{'; '.join(changes)}, so an unbroken run would end on other bytes")
             lightning_state.restore(trainer, loaded["loop"])
+            self._gradients.restore(loaded.get("gradients", []))
         if trainer.is_global_zero:
             self._run.all_results.unlink(missing_ok=True)  # A longer run is not finished.
         if logger := metrics_logger(trainer):
@@ -108,16 +141,30 @@ class Resumption:
         """The present position, to be saved now or, for a validation, when a signal comes."""
         trainer, logger = self._trainer, metrics_logger(self._trainer)
         self._settings["data"] = run_settings.data_settings(trainer)
+        if phase == "validation":
+            self._weights_before_validation = weight_swaps.fingerprint(trainer.lightning_module)
         return {
+            "divergence": self._divergence.state(),
             "loop": lightning_state.capture(trainer, phase) | {"step": trainer.global_step},
             "metrics": logger.position() if logger and logger.recording else None,
             "conditions": run_settings.conditions(trainer),
         }
 
-    def save(self, mark: dict[str, Any], keep: int, ended: bool = False) -> Path:
+    def save(self, mark: dict[str, Any], keep: int) -> Path | None:
+        """None if the run could not return to this point, so that the save has to wait."""
+        if self._gradients.are_accumulating():
+            return None
+        if mark["loop"]["phase"] != "validation":
+            return self._write(mark, keep)
+        with weight_swaps.training_weights(self._trainer, self._weights_before_validation) as ready:
+            return self._write(mark, keep) if ready else None
+
+    def _write(self, mark: dict[str, Any], keep: int, ended: bool = False) -> Path:
         trainer = self._trainer
         self._pending = mark | {
             "ended": ended,
+            "gradients": self._gradients.state(),
+            "superseded": self._superseded.state(),
             "settings": self._settings,
             "limits": run_settings.limits(trainer),
             "started_from": self._started_from,
@@ -131,9 +178,16 @@ class Resumption:
         finally:
             self._pending = None
         if trainer.is_global_zero:
-            checkpoint_files.prune(self._run.checkpoints, keep)
+            checkpoint_files.prune(self._run.checkpoints, keep, self._divergence.streak_start)
+        self._release_superseded()
         self._write_progress()
         return path
+
+    def _release_superseded(self) -> None:
+        if self._divergence.streak_start is None:
+            self._superseded.release()
+        else:
+            self._superseded.hold()
 
     def _write_progress(self) -> None:
         """For `relit status`, which would need torch to read a checkpoint."""
@@ -161,10 +215,14 @@ class Resumption:
         trainer = self._trainer
         if self._clock_start is not None:
             self._earlier_seconds, self._clock_start = self.seconds, None
-            self.save(self.mark("epoch" if trainer.is_last_batch else "step"), keep, ended=True)
+            self._write(self.mark("epoch" if trainer.is_last_batch else "step"), keep, ended=True)
         elif self._loaded is not None:  # Nothing was left to train, so the data is still unchecked.
             self._settings["data"] = run_settings.data_settings(trainer)
             self._refuse_changes()
+        weight_swaps.drop_averages(trainer)
+
+    def close(self) -> None:
+        self._patches.close()
 
     def _refuse_changes(self) -> None:
         assert self._loaded is not None

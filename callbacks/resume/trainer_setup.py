@@ -11,7 +11,7 @@ from relit.run.directory import RunDirectory
 from relit.runtime import atomic
 from relit.runtime.log import log
 
-from . import lightning_state
+from . import best_checkpoints, lightning_patches, lightning_state
 from .checkpoint_files import AtomicCheckpointIO
 from .metrics_logger import MetricsLogger
 
@@ -19,9 +19,11 @@ from .metrics_logger import MetricsLogger
 def use_checked_files(trainer: Trainer) -> None:
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
         trainer.strategy.checkpoint_io = AtomicCheckpointIO()
+    lightning_patches.save_only_finite_weights(trainer)
 
 
 def use_run_directory(trainer: Trainer, run: RunDirectory) -> None:
+    best_checkpoints.refuse_wrong_modes(trainer)
     if trainer.loggers and metrics_logger(trainer) is None:
         trainer.loggers = [*trainer.loggers, MetricsLogger(run.root)]
     for callback in trainer.checkpoint_callbacks:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from lightning import LightningModule
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 from safetensors.torch import load_model, save_model
 from torch import nn
 from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
@@ -193,6 +194,11 @@ class PretrainedModule(LightningModule):
         checkpoint[versions.DATA_KEY] = self._decisions.copy()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        trainer = self._trainer
+        # A trainer without Requeue has read its `ckpt_path` unchecked.
+        is_unchecked = trainer and type(trainer.strategy.checkpoint_io) is TorchCheckpointIO
+        if trainer and is_unchecked and trainer.ckpt_path and Path(trainer.ckpt_path).is_file():
+            checkpoints.verify(trainer.ckpt_path)
         versions.check_format(checkpoint, "the checkpoint")
         versions.upgrade(checkpoint)
         if "relit_blueprint" in checkpoint:

@@ -15,7 +15,7 @@ from relit.run.directory import RunDirectory
 from relit.runtime.errors import RelitError
 
 RESUME_KEY = "relit_resume"
-_RESUME_NAME = re.compile(r"resume-(\d+)\.ckpt")
+_RESUME_NAME = re.compile(r"resume-\d+\.ckpt")
 _TENSOR_RECORD = re.compile(r"/data/\d+$")
 _CHUNK_BYTES = 2**22
 # zipfile raises any of these, depending on the field of the archive that a flipped bit is in.
@@ -82,6 +82,7 @@ def _load(source: Source, **options: Any) -> dict[str, Any]:
     if not (isinstance(checkpoint, dict) and "state_dict" in checkpoint):
         raise RelitError(f"{source} is not a Lightning checkpoint: it has no state_dict")
     versions.check_format(checkpoint, source)
+    versions.upgrade(checkpoint)
     return checkpoint
 
 
@@ -89,10 +90,14 @@ def resume_path(folder: Path, step: int) -> Path:
     return folder / f"resume-{step:08}.ckpt"
 
 
+def step_of(resume_checkpoint: Path) -> int:
+    return int(resume_checkpoint.stem.removeprefix("resume-"))
+
+
 def resume_checkpoints(folder: Path) -> list[Path]:
     """Newest first, by step and not by date, which a copy loses."""
-    matches = ((_RESUME_NAME.fullmatch(path.name), path) for path in folder.glob("*.ckpt"))
-    return [path for _, path in sorted(((int(m[1]), p) for m, p in matches if m), reverse=True)]
+    named = (path for path in folder.glob("*.ckpt") if _RESUME_NAME.fullmatch(path.name))
+    return sorted(named, key=step_of, reverse=True)
 
 
 def best_checkpoint(run: RunDirectory) -> Path:

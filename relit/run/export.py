@@ -9,6 +9,7 @@ from typing import Protocol, runtime_checkable
 from safetensors.torch import save_model
 from torch import nn
 
+from relit.run.finite import require_finite
 from relit.run.ledger import Ledger
 from relit.runtime import atomic
 from relit.runtime.errors import RelitError
@@ -30,6 +31,7 @@ def export(module: nn.Module, folder: Path) -> None:
         else:
             save_model(module, str(partial / WEIGHTS_FILE))
 
+    require_finite(module, folder)
     replace_export(folder, write)
 
 

@@ -82,3 +82,18 @@ class FollowsTrainer(Protocol):
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+@runtime_checkable
+class NamesExamples(Protocol):
+    """A loader that can say what all ranks trained on in an epoch's micro-batches."""
+
+    def _name_examples(self, epoch: int, start: int, stop: int) -> list[str]: ...
+
+
+@runtime_checkable
+class AveragesLosses(Protocol):
+    """A module that keeps its own means of the training loss."""
+
+    def _leave_out_step_if(self, skipped: Any) -> None:
+        """`skipped` is a scalar on the device: 1 if the step just taken changed nothing."""

@@ -37,6 +37,8 @@ def training_results(
     steps, seconds = checkpoint["global_step"], checkpoint[checkpoints.RESUME_KEY]["seconds"]
     results = model._training_summary(checkpoint) if isinstance(model, BaseModule) else {}
     results |= {"steps": steps, "runtime": seconds, "steps_per_second": steps / seconds}
+    divergence = checkpoint[checkpoints.RESUME_KEY].get("divergence", {})
+    results["skipped_steps"] = divergence.get("skipped_steps", 0)
     if "samples" in results:
         results["samples_per_second"] = results["samples"] / seconds
     return report(trainer, "train", [results])

@@ -18,7 +18,7 @@ from relit.runtime.errors import RelitError
 
 from .core.cpu_speedups import CpuSpeedups
 from .core.evaluation import Evaluated, EvaluationPass, Summary
-from .core.losses import LossHistory, Term, check_terms, vector, with_total
+from .core.losses import LossHistory, Term, check_terms, scaled, vector, with_total
 from .core.optimizer import OptimizerFactory, build_optimizer, parameter_groups
 from .core.pretrained import PretrainedModule
 
@@ -159,8 +159,8 @@ class BaseModule(PretrainedModule):
             weight *= accumulate * self.trainer.world_size
         else:  # A foreign loader: the mean of micro-batch means is all that can be had.
             counts = vector([term.size for term in terms.values()], self.device)
-        weighted = torch.stack([self.term_weights[n] * t.total.float() for n, t in terms.items()])
-        return (weighted / counts.clamp(min=1)).sum() * weight
+        totals = [scaled(term.total.float(), self.term_weights[n]) for n, term in terms.items()]
+        return scaled((torch.stack(totals) / counts.clamp(min=1)).sum(), weight)
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         self._history.close_step()

@@ -93,16 +93,25 @@ def limits_were_raised(before: dict[str, int], now: dict[str, int]) -> bool:
 
 def conditions(trainer: Trainer) -> dict[str, Any]:
     """Things that may change on a resume, at the price of ending on other bytes."""
+    device = trainer.strategy.root_device
     return {
         "the number of ranks": trainer.world_size,
         "accumulate_grad_batches": _accumulation(trainer),
         "the number of threads": torch.get_num_threads(),
-        "the device": trainer.strategy.root_device.type,
+        "the device": device.type,
+        "the card": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+        "deterministic": _deterministic(),
         "precision": str(trainer.precision),
-        "matmul_precision": devices.matmul_precision(trainer.strategy.root_device),
+        "matmul_precision": devices.matmul_precision(device),
         "gradient_clip_val": trainer.gradient_clip_val,
         "torch": str(torch.__version__),
     }
+
+
+def _deterministic() -> bool | str:
+    """The trainer's option of that name, which it keeps only in torch's own switches."""
+    enabled = torch.are_deterministic_algorithms_enabled()
+    return "warn" if enabled and torch.is_deterministic_algorithms_warn_only_enabled() else enabled
 
 
 def warn_of_inexact_loaders(trainer: Trainer) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from relit.models.packing.layout import to_device
 from relit.runtime import ranks
 from relit.runtime.errors import RelitError
 
@@ -52,14 +53,19 @@ def check_terms(
 
 def vector(values: list[Any], device: torch.device) -> Tensor:
     """Host numbers or device scalars as one float32 tensor on `device`, with no sync."""
+    numbers = [value for value in values if not isinstance(value, Tensor)]
+    uploaded = to_device(torch.tensor(numbers, dtype=torch.float32), device)
+    if len(numbers) == len(values):
+        return uploaded
+    rest = iter(uploaded)
     return torch.stack(
-        [
-            value.detach().float()
-            if isinstance(value, Tensor)
-            else torch.full((), value, dtype=torch.float32, device=device)
-            for value in values
-        ]
+        [v.detach().float() if isinstance(v, Tensor) else next(rest) for v in values]
     )
+
+
+def scaled(values: Tensor, factor: float) -> Tensor:
+    """The product, without the kernel launches that the usual factor of 1 would cost."""
+    return values if factor == 1 else values * factor
 
 
 def with_total(means: dict[str, float], weights: Mapping[str, float]) -> dict[str, float]:
@@ -86,7 +92,7 @@ class LossHistory:
         self.names = list(terms)
         device = next(iter(terms.values())).total.device
         totals, sizes = zip(*terms.values(), strict=True)
-        batch = vector([*totals, 0, *sizes, examples], device).view(2, -1) * weight
+        batch = scaled(vector([*totals, 0, *sizes, examples], device).view(2, -1), weight)
         self._open_step = batch if self._open_step is None else self._open_step + batch
 
     def close_step(self) -> None:

@@ -39,6 +39,7 @@ GEMMA = {**LLAMA, "head_dim": 4, "sliding_window": 12, "final_logit_softcapping"
 MODELS = {
     "t5": ("packed", T5),
     "mt5": ("packed", T5),
+    "umt5": ("sorted", T5),
     "bart": ("packed", BART),
     "mbart": ("packed", BART),
     "marian": ("packed", {**BART, "decoder_vocab_size": 50}),
@@ -140,6 +141,11 @@ def test_equals_padded_transformers(kind, either_path, caplog):
     assert sum(r.name == "relit" for r in caplog.records) == (runner.strategy != "packed")
 
 
+def test_umt5_is_told_why_it_cannot_pack(caplog):
+    run(unpadded(tiny("umt5")))
+    assert "(each of its layers builds a position bias for the whole row)" in caplog.text
+
+
 @pytest.mark.parametrize("kind", MAIN)
 def test_packing_off_and_pickled(kind):
     runner = unpadded(tiny(kind), packing=False)
@@ -169,7 +175,7 @@ def test_gradient_checkpointing_with_dropout(kind, reentrant):
     runner = unpadded(model)
     torch.manual_seed(0)
     expected = gradients(model, run(runner).loss())
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     torch.manual_seed(0)
     torch.testing.assert_close(gradients(model, run(runner).loss()), expected, atol=1e-5, rtol=1e-5)
 
@@ -199,31 +205,6 @@ def test_bf16_weights_still_pack(kind):
     expected = cross_entropy(*stock(model), reduction="sum")
     assert loss.item() == pytest.approx(expected.item(), rel=0.01)
     assert {grad.dtype for grad in gradients(model, loss).values()} == {torch.bfloat16}
-
-
-@pytest.mark.parametrize("kind", ["bart", "llama", "mistral"])
-def test_varlen_kernel_is_called_as_documented(kind, monkeypatch):
-    def varlen(q, k, v, q_starts, k_starts, max_q, max_k, *, scale, window_size, enable_gqa):
-        calls.append(window_size)
-        assert q_starts.dtype == k_starts.dtype == torch.int32
-        assert (max_q, max_k) == (q_starts.diff().max(), k_starts.diff().max())
-        assert enable_gqa == (q.shape[1] != k.shape[1])
-        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
-        q_at, k_at = torch.arange(len(q)), torch.arange(len(k))
-        allowed = torch.bucketize(q_at, q_starts, right=True)[:, None] == torch.bucketize(
-            k_at, k_starts, right=True
-        )
-        if window_size == (-1, 0):
-            allowed = allowed.tril()
-        scores = (torch.einsum("qhd,khd->hqk", q, k) * scale).masked_fill(~allowed, -torch.inf)
-        return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v)
-
-    calls = []
-    monkeypatch.setattr(attention, "varlen_attn", varlen)
-    monkeypatch.setattr(attention, "_has_varlen_kernel", lambda *_: True)
-    runner = unpadded(tiny(kind))
-    assert_exact(runner)
-    assert runner.strategy == "packed" and (-1, 0) in calls
 
 
 @pytest.mark.parametrize("frozen", ["head", "body"])

@@ -203,7 +203,7 @@ def test_gradient_checkpointing_with_dropout(reentrant, either_path):
     encoder = UnpaddedEncoder(model, OUTPUTS)
     torch.manual_seed(0)
     expected = gradients(model, encoder(batch(), LENGTHS))
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     torch.manual_seed(0)
     outputs = encoder(batch(), LENGTHS)
     encoder({"input_ids": batch()["input_ids"][:2]}, [3, 5])  # another layout, before backward

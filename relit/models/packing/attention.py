@@ -1,7 +1,7 @@
 """Attention within each example of a packed row."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -27,6 +27,8 @@ class PackedMask:
     keys: Layout
     pattern: Tensor | None = None
     window: flash.SlidingWindow | None = None
+    # The layers of a call share their mask, and with it what is built from it.
+    _additive: dict[tuple[bool, torch.dtype], Tensor | None] = field(default_factory=dict)
 
     @cached_property
     def allowed(self) -> Tensor | None:
@@ -34,9 +36,31 @@ class PackedMask:
         if self.window is None:
             return self.pattern
         before, after = self.window
+        return self._everything().tril(after).triu(-before)
+
+    def additive(self, causal: bool, dtype: torch.dtype) -> Tensor | None:
+        """What to add to padded scores, 0 or -inf: [batch or 1, 1, queries or 1, keys]."""
+        if (causal, dtype) not in self._additive:
+            allowed = self._allowed_when_padded(causal)
+            if allowed is not None:
+                allowed = torch.full_like(allowed, -torch.inf, dtype=dtype).masked_fill_(allowed, 0)
+            self._additive[causal, dtype] = allowed
+        return self._additive[causal, dtype]
+
+    def _allowed_when_padded(self, causal: bool) -> Tensor | None:
+        if causal:  # Padding is on the right, so no real token reaches it.
+            return self._everything().tril()
+        if not self.keys.has_padding:
+            return self.allowed
+        real = self.keys.mask[:, None, None, :]
+        if self.allowed is None:
+            return real
+        # Padded queries keep their keys, as a row with none has no softmax.
+        return self.allowed & (real | ~self.queries.mask[:, None, :, None])
+
+    def _everything(self) -> Tensor:
         shape = (1, 1, self.queries.longest, self.keys.longest)
-        everything = torch.ones(shape, dtype=torch.bool, device=self.queries.device)
-        return everything.tril(after).triu(-before)
+        return torch.ones(shape, dtype=torch.bool, device=self.queries.device)
 
 
 def packed_attention(
@@ -78,16 +102,10 @@ def packed_attention(
             dropout=dropout,
             scale=scale,
         )
-
-    pattern = mask.allowed
-    if bias is not None:
-        if causal:
-            pattern, causal = torch.ones_like(bias[:, :1], dtype=torch.bool).tril(), False
-        pattern = bias if pattern is None else bias.masked_fill(~pattern, -torch.inf)
     # A loop wastes no arithmetic, which is what counts on a CPU. Elsewhere its kernel launches
     # would cost more than padding the attention alone.
     attend = _attend_in_turn if _loops_cheaply(query.device) else _attend_padded
-    return attend(query, key, value, mask, pattern, causal, dropout, scale)
+    return attend(query, key, value, mask, bias, causal, dropout, scale)
 
 
 def _loops_cheaply(device: torch.device) -> bool:
@@ -105,11 +123,16 @@ def _attend_in_turn(
     key: Tensor,
     value: Tensor,
     mask: PackedMask,
-    pattern: Tensor | None,
+    bias: Tensor | None,
     causal: bool,
     dropout: float,
     scale: float | None,
 ) -> Tensor:
+    pattern = mask.allowed
+    if bias is not None:
+        if causal:
+            pattern, causal = torch.ones_like(bias[:, :1], dtype=torch.bool).tril(), False
+        pattern = bias if pattern is None else bias.masked_fill(~pattern, -torch.inf)
     # Split, not sliced: each slice's gradient would be as large as the whole row.
     examples = zip(
         query[None].split(mask.queries.lengths, dim=1),
@@ -166,33 +189,28 @@ def _attend_padded(
     key: Tensor,
     value: Tensor,
     mask: PackedMask,
-    pattern: Tensor | None,
+    bias: Tensor | None,
     causal: bool,
     dropout: float,
     scale: float | None,
 ) -> Tensor:
-    # Padding is on the right, so causal attention never reaches it from a real token.
-    if mask.keys.has_padding and not causal:
-        real = mask.keys.mask[:, None, None, :]
-        if pattern is None:
-            pattern = real
-        else:
-            # Padded queries keep their keys, as a row with none has no softmax.
-            real = real | ~mask.queries.mask[:, None, :, None]
-            is_bool = pattern.dtype == torch.bool
-            pattern = pattern & real if is_bool else torch.where(real, pattern, -torch.inf)
-    if pattern is not None:
-        pattern = pattern.contiguous()  # the fused kernels need a last stride of one
+    if bias is None:
+        added = None if causal else mask.additive(False, compute_dtype(query))
+    else:
+        hidden = mask.additive(causal, bias.dtype)
+        # The fused kernels need a last stride of one.
+        added, causal = (bias if hidden is None else bias + hidden).contiguous(), False
     if (repeats := query.shape[1] // key.shape[1]) > 1:
         # The kernel that takes masks does not share key heads.
         key, value = (x[:, :, None].expand(-1, -1, repeats, -1).flatten(1, 2) for x in (key, value))
+    # Each becomes [batch, heads, longest, width].
+    if mask.queries is mask.keys and mask.keys.has_padding and key.shape == value.shape:
+        together = mask.keys.pad(torch.stack([query, key, value], dim=1))  # In fewer launches.
+        query, key, value = (x.transpose(1, 2) for x in together.unbind(2))
+    else:
+        query = mask.queries.pad(query).transpose(1, 2)
+        key, value = (mask.keys.pad(x).transpose(1, 2) for x in (key, value))
     output = scaled_dot_product_attention(
-        mask.queries.pad(query).transpose(1, 2),
-        mask.keys.pad(key).transpose(1, 2),
-        mask.keys.pad(value).transpose(1, 2),
-        attn_mask=pattern,
-        dropout_p=dropout,
-        is_causal=causal,
-        scale=scale,
+        query, key, value, attn_mask=added, dropout_p=dropout, is_causal=causal, scale=scale
     )
     return mask.queries.pack(output.transpose(1, 2))

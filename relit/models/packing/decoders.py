@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -97,23 +98,23 @@ class UnpaddedDecoder(_UnpaddedLanguageModel):
                 before. A row may have nothing left to score.
         """
         whole = Rows({"input_ids": input_ids}, lengths)
-        # The last token predicts nothing, so the model need not read it.
-        read = Rows(whole.tensors, [max(1, length - 1) for length in lengths])
+        # The last token predicts nothing. It is read only where it changes the rotary frequencies.
+        regime = self._rotary.regime
+        needed = [n - 1 if n > 1 and regime(n - 1) == regime(n) else n for n in lengths]
+        read = Rows(whole.tensors, needed)
         (hidden,) = self._run([read])
 
         firsts = [0] * len(lengths) if first_scored is None else first_scored
-        states, targets, offset = [], [], 0
-        for row, (length, first) in enumerate(zip(lengths, firsts, strict=True)):
-            scored = torch.arange(min(max(1, first), length), length)
-            states.append(offset + scored - 1)
-            targets.append(row * input_ids.shape[1] + scored)
-            offset += read.lengths[row]
-        state_index, target_index = (
-            to_device(torch.cat(index), input_ids.device) for index in (states, targets)
-        )
+        starts = [min(max(1, first), n) for first, n in zip(firsts, lengths, strict=True)]
+        counts = [length - start for start, length in zip(starts, lengths, strict=True)]
+        columns = np.arange(input_ids.shape[1])
+        scored = (columns >= np.array(starts)[:, None]) & (columns < np.array(lengths)[:, None])
+        row, column = scored.nonzero()
+        # Each target's place in the flattened batch, and that of the state that predicts it.
+        places = [row * len(columns) + column, (np.cumsum(needed) - needed)[row] + column - 1]
+        target_index, state_index = to_device(torch.from_numpy(np.stack(places)), input_ids.device)
         if len(state_index) < len(hidden):
             hidden = hidden.index_select(0, state_index)
-        counts = [len(index) for index in targets]
         return ScoredTokens(hidden, input_ids.flatten()[target_index].long(), counts, self.head)
 
     def _call_packed(self, sides: Sequence[Rows]) -> Any:

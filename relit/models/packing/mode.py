@@ -1,9 +1,10 @@
 """Makes a transformers model treat its one row as several examples, for the length of a call."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ _UNSUPPORTED_OPTIONS = ("softcap", "s_aux", "alibi")
 _UNSUPPORTED_SETTINGS = ("attn_temperature_tuning",)
 # Where transformers' layers and torch's CheckpointWrapper keep their checkpoint function.
 _CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
+_WATCHED = ("config", "has_relative_attention_bias", *_CHECKPOINT_FUNCTIONS)
 
 
 class CannotPack(Exception):
@@ -35,7 +37,7 @@ def packing_mode(model: nn.Module, layout: Layout, source: Layout | None = None)
     configs = {}
     with ExitStack() as undo:
         undo.callback(_layouts.reset, _layouts.set((layout, source)))
-        for module in model.modules():
+        for module in _parts_to_change(model):
             attributes = vars(module)
             if isinstance(config := attributes.get("config"), PreTrainedConfig):
                 configs[id(config)] = config
@@ -44,6 +46,8 @@ def packing_mode(model: nn.Module, layout: Layout, source: Layout | None = None)
                     mode = partial(packing_mode, model, layout, source)
                     _replace(undo, module, name, partial(_checkpoint_in, mode, checkpoint))
             if "has_relative_attention_bias" in attributes:
+                if not _takes_position_bias(type(module)):
+                    raise CannotPack("each of its layers builds a position bias for the whole row")
                 hook = partial(_supply_relative_bias, layout)
                 undo.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
             if isinstance(table := module._modules.get("embed_positions"), nn.Embedding):
@@ -71,6 +75,29 @@ def packed_inputs(model: nn.Module, rows: Rows) -> dict[str, Tensor]:
     # Given no mask, transformers searches the positions for boundaries, and waits for the device.
     mask = torch.ones_like(inputs["input_ids"])
     return {**inputs, "position_ids": positions[None], "attention_mask": mask}
+
+
+def _parts_to_change(model: nn.Module) -> list[nn.Module]:
+    """The modules that `packing_mode` may have to touch, each once.
+
+    They are looked for at every call, as a network can be changed between calls. This walk is
+    several times quicker than `model.modules()`, which builds every module's name.
+    """
+    found = []
+    seen: set[nn.Module | None] = {None}
+    parts: list[Any] = [model]
+    for part in parts:
+        if part not in seen:
+            seen.add(part)
+            parts += part._modules.values()
+            if "embed_positions" in part._modules or not vars(part).keys().isdisjoint(_WATCHED):
+                found.append(part)
+    return found
+
+
+@cache
+def _takes_position_bias(attention: Any) -> bool:
+    return "position_bias" in inspect.signature(attention.forward).parameters
 
 
 def _replace(undo: ExitStack, owner: object, name: str, value: object) -> None:

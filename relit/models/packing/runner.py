@@ -2,7 +2,9 @@
 
 import inspect
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any, Literal
 
 import torch
@@ -12,6 +14,7 @@ from relit.models.packing.attention import PackedMask
 from relit.models.packing.layout import Rows, group_by_length
 from relit.models.packing.mode import CannotPack
 from relit.models.packing.probe import Mismatch, check_batching, check_long_row, probing
+from relit.models.rotary import RotaryScaling
 from relit.runtime.log import log
 
 Strategy = Literal["packed", "sorted", "equal"]
@@ -31,6 +34,7 @@ class Unpadded(ABC):
         self.model = model
         self.packing = packing
         self.strategy: Strategy | None = None
+        self._rotary = RotaryScaling.of(model)
 
     @abstractmethod
     def _forward_packed(self, sides: Sequence[Rows]) -> tuple[Tensor, ...]:
@@ -49,6 +53,18 @@ class Unpadded(ABC):
         if self.strategy is None:
             with probing(self.model, sides[0].ids.device):
                 self.strategy = self._choose_strategy(sides)
+        if self._rotary.constant_up_to is None:
+            return self._run_together(sides)
+        groups = defaultdict(list)
+        for example, lengths in enumerate(zip(*(side.lengths for side in sides), strict=True)):
+            groups[*map(self._rotary.regime, lengths)].append(example)
+        outputs = []
+        for group in groups.values():  # Those that would get the same rotary frequencies alone.
+            self._rotary.reset(self.model)
+            outputs.append(self._run_together([side.select(group) for side in sides]))
+        return _in_order(outputs, [*chain(*groups.values())], sides[-1].lengths)
+
+    def _run_together(self, sides: Sequence[Rows]) -> tuple[Tensor, ...]:
         if self.strategy == "packed":
             return self._forward_packed(sides)
         return self._run_in_groups(sides, _MAX_PADDING[self.strategy])
@@ -105,6 +121,16 @@ class Unpadded(ABC):
         if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
             return arguments
         return {name: value for name, value in arguments.items() if name in parameters}
+
+
+def _in_order(
+    outputs: list[tuple[Tensor, ...]], examples: list[int], lengths: list[int]
+) -> tuple[Tensor, ...]:
+    """Join the [tokens, ...] outputs of several calls, which ran `examples` in that order."""
+    sizes = [lengths[example] for example in examples]
+    places = sorted(range(len(examples)), key=examples.__getitem__)
+    pieces = (torch.cat(parts).split(sizes) for parts in zip(*outputs, strict=True))
+    return tuple(torch.cat([piece[place] for place in places]) for piece in pieces)
 
 
 def describe_failure(error: Exception) -> str:

@@ -115,7 +115,10 @@ def _token_losses(log_probs: Tensor, targets: Tensor, smoothing: float) -> Tenso
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
-    """Takes each chunk's gradients while its logits are at hand, so none are kept or redone."""
+    """Takes each chunk's gradients while its logits are at hand, so none are kept or redone.
+
+    torch's `linear_cross_entropy` does the same, but torch 2.11 does not have it.
+    """
 
     @staticmethod
     def forward(

@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from relit.models.cpu import kernels
 from relit.models.packing.attention import PackedMask, packed_attention
-from relit.models.packing.layout import Layout
+from relit.models.packing.layout import PackedLayout
 
 
 @pytest.fixture
@@ -123,7 +123,7 @@ def test_attention_with_dropout_equals_torchs_given_the_same_draws(causal, extra
     bias = torch.randn(1, 4, 7, 7) if extra == "bias" else None
     scores = torch.where(allowed if window is None else window, 0.0, -torch.inf)
     scores = scores if bias is None else scores + bias
-    layout = Layout(lengths, query.device)
+    layout = PackedLayout(lengths, query.device)
 
     torch.manual_seed(1)
     mask = PackedMask(layout, layout, window)

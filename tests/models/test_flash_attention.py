@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModel, masking_utils
 
 from relit.models.packing import flash_probe
 from relit.models.packing.attention import PackedMask, packed_attention
-from relit.models.packing.layout import Layout, Rows
+from relit.models.packing.layout import PackedLayout, PaddedRows
 from relit.models.packing.mode import packed_inputs, packing_mode
 from relit.models.packing.windows import sliding_window
 from tests.support import pretend_gpu
@@ -64,7 +64,7 @@ def test_models_take_the_kernel_and_equal_one_example_at_a_time(kind, dtype, tol
     with pretend_gpu.active():
         model.cuda()
         for _ in range(2):  # The first call probes.
-            rows = Rows({"input_ids": ids.cuda()}, LENGTHS)
+            rows = PaddedRows({"input_ids": ids.cuda()}, LENGTHS)
             pretend_gpu.attention.clear()
             with torch.autocast("cuda", dtype), packing_mode(model, rows.layout):
                 output = model(**packed_inputs(model, rows), use_cache=False)[0][0]
@@ -91,7 +91,7 @@ def heads(device):
 
 
 def attend(*inputs, dropout=0.0):
-    layout = Layout(LENGTHS, inputs[0].device)
+    layout = PackedLayout(LENGTHS, inputs[0].device)
     with torch.autocast("cuda", torch.bfloat16, enabled=inputs[0].is_cuda):
         return packed_attention(*inputs, PackedMask(layout, layout), causal=True, dropout=dropout)
 

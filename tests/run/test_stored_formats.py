@@ -28,7 +28,7 @@ def test_the_keys_that_a_resume_compares(tmp_path):
     assert stored["limits"] == {"max_epochs": 1, "max_steps": -1, "max_time": -1}
     assert stored["conditions"].keys() >= {
         *("the number of ranks", "accumulate_grad_batches", "the number of threads", "the device"),
-        *("precision", "gradient_clip_val", "torch"),
+        *("precision", "gradient_clip_val", "torch", "the card", "deterministic"),
     }
 
 

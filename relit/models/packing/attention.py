@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from relit.models.cpu import kernels
 from relit.models.packing import flash, flash_probe
-from relit.models.packing.layout import Layout
+from relit.models.packing.layout import PackedLayout
 
 
 @dataclass
@@ -23,8 +23,8 @@ class PackedMask:
         window: A sliding window. Like `pattern`, it includes causality.
     """
 
-    queries: Layout
-    keys: Layout
+    queries: PackedLayout
+    keys: PackedLayout
     pattern: Tensor | None = None
     window: flash.SlidingWindow | None = None
     # The layers of a call share their mask, and with it what is built from it.

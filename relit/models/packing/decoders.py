@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from relit import RelitError
-from relit.models.packing.layout import Rows, to_device
+from relit.models.packing.layout import PaddedRows, to_device
 from relit.models.packing.mode import packed_inputs, packing_mode
 from relit.models.packing.probe import probe_rows
 from relit.models.packing.runner import Strategy, Unpadded, describe_failure, named_output
@@ -37,17 +37,17 @@ class _UnpaddedLanguageModel(Unpadded):
         self.head: VocabularyHead | None = None
 
     @abstractmethod
-    def _call_packed(self, sides: Sequence[Rows]) -> Any:
+    def _call_packed(self, sides: Sequence[PaddedRows]) -> Any:
         """The model's result for one packed row."""
 
     @abstractmethod
-    def _call_padded(self, sides: Sequence[Rows]) -> Any:
+    def _call_padded(self, sides: Sequence[PaddedRows]) -> Any:
         """The stock model's result."""
 
-    def _forward_packed(self, sides: Sequence[Rows]) -> tuple[Tensor, ...]:
+    def _forward_packed(self, sides: Sequence[PaddedRows]) -> tuple[Tensor, ...]:
         return (self._hidden(partial(self._call_packed, sides)).squeeze(0),)
 
-    def _forward_padded(self, sides: Sequence[Rows]) -> tuple[Tensor, ...]:
+    def _forward_padded(self, sides: Sequence[PaddedRows]) -> tuple[Tensor, ...]:
         return (self._hidden(partial(self._call_padded, sides)),)
 
     def _hidden(self, call: Callable[[], Any]) -> Tensor:
@@ -60,7 +60,7 @@ class _UnpaddedLanguageModel(Unpadded):
     def _final(self, outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         return outputs if self.head is None else (self.head(outputs[0]),)
 
-    def _choose_strategy(self, like: Sequence[Rows]) -> Strategy:
+    def _choose_strategy(self, like: Sequence[PaddedRows]) -> Strategy:
         self.head = None
         example = [side.select([0]) for side in probe_rows(self.model, like)]
         head = VocabularyHead(self.model)
@@ -97,11 +97,11 @@ class UnpaddedDecoder(_UnpaddedLanguageModel):
             first_scored: For each row, the length of its prompt or of its overlap with the window
                 before. A row may have nothing left to score.
         """
-        whole = Rows({"input_ids": input_ids}, lengths)
+        whole = PaddedRows({"input_ids": input_ids}, lengths)
         # The last token predicts nothing. It is read only where it changes the rotary frequencies.
         regime = self._rotary.regime
         needed = [n - 1 if n > 1 and regime(n - 1) == regime(n) else n for n in lengths]
-        read = Rows(whole.tensors, needed)
+        read = PaddedRows(whole.tensors, needed)
         (hidden,) = self._run([read])
 
         firsts = [0] * len(lengths) if first_scored is None else first_scored
@@ -117,12 +117,12 @@ class UnpaddedDecoder(_UnpaddedLanguageModel):
             hidden = hidden.index_select(0, state_index)
         return ScoredTokens(hidden, input_ids.flatten()[target_index].long(), counts, self.head)
 
-    def _call_packed(self, sides: Sequence[Rows]) -> Any:
+    def _call_packed(self, sides: Sequence[PaddedRows]) -> Any:
         (rows,) = sides
         with packing_mode(self.model, rows.layout):
             return self.model(**packed_inputs(self.model, rows), use_cache=False)
 
-    def _call_padded(self, sides: Sequence[Rows]) -> Any:
+    def _call_padded(self, sides: Sequence[PaddedRows]) -> Any:
         (rows,) = sides
         options = self._accepted(attention_mask=rows.layout.mask.long(), use_cache=False)
         return self.model(input_ids=rows.ids, **options)
@@ -153,10 +153,10 @@ class UnpaddedEncoderDecoder(_UnpaddedLanguageModel):
                 `labels`: with the end token and unshifted, as the model adds its own start.
             target_lengths: Real tokens in each target, at least 1.
         """
-        layout = Rows({"input_ids": target_ids}, target_lengths).layout
+        layout = PaddedRows({"input_ids": target_ids}, target_lengths).layout
         labels = target_ids[:, : layout.longest].long().masked_fill(~layout.mask, -100)
-        source = Rows({"input_ids": source_ids}, source_lengths)
-        target = Rows({"input_ids": self._decoder_inputs(labels)}, target_lengths)
+        source = PaddedRows({"input_ids": source_ids}, source_lengths)
+        target = PaddedRows({"input_ids": self._decoder_inputs(labels)}, target_lengths)
         (hidden,) = self._run([source, target])
         return ScoredTokens(hidden, layout.pack(labels), list(target_lengths), self.head)
 
@@ -173,7 +173,7 @@ class UnpaddedEncoderDecoder(_UnpaddedLanguageModel):
         shifted = nn.functional.pad(labels[:, :-1], (1, 0), value=start)
         return shifted.masked_fill(shifted == -100, start)
 
-    def _call_packed(self, sides: Sequence[Rows]) -> Any:
+    def _call_packed(self, sides: Sequence[PaddedRows]) -> Any:
         source, target = sides
         model: Any = self.model
         # Two calls, so that each attention layer knows which row its queries are from.
@@ -183,7 +183,7 @@ class UnpaddedEncoderDecoder(_UnpaddedLanguageModel):
             ids = target.packed()["input_ids"]
             return model(encoder_outputs=encoded, decoder_input_ids=ids, use_cache=False)
 
-    def _call_padded(self, sides: Sequence[Rows]) -> Any:
+    def _call_padded(self, sides: Sequence[PaddedRows]) -> Any:
         source, target = sides
         options = self._accepted(
             attention_mask=source.layout.mask.long(),

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from relit.models.packing.layout import Rows
+from relit.models.packing.layout import PaddedRows
 from relit.models.packing.mode import packed_inputs, packing_mode
 from relit.models.packing.runner import Unpadded, named_output
 from relit.runtime.errors import RelitError
@@ -31,16 +31,16 @@ class UnpaddedEncoder(Unpadded):
 
     def __call__(self, inputs: dict[str, Tensor], lengths: list[int]) -> tuple[Tensor, ...]:
         """Right-padded [batch, length] inputs -> [batch, length, ...] outputs, zero at padding."""
-        rows = Rows({k: v for k, v in inputs.items() if k != "attention_mask"}, lengths)
+        rows = PaddedRows({k: v for k, v in inputs.items() if k != "attention_mask"}, lengths)
         return tuple(rows.layout.pad(output, rows.ids.shape[1]) for output in self._run([rows]))
 
-    def _forward_packed(self, sides: Sequence[Rows]) -> tuple[Tensor, ...]:
+    def _forward_packed(self, sides: Sequence[PaddedRows]) -> tuple[Tensor, ...]:
         (rows,) = sides
         with packing_mode(self.model, rows.layout):
             result = self.model(**packed_inputs(self.model, rows))
         return tuple(named_output(result, name).squeeze(0) for name in self.outputs)
 
-    def _forward_padded(self, sides: Sequence[Rows]) -> tuple[Tensor, ...]:
+    def _forward_padded(self, sides: Sequence[PaddedRows]) -> tuple[Tensor, ...]:
         (rows,) = sides
         mask = self._accepted(attention_mask=rows.layout.mask.long())
         result = self.model(**rows.tensors, **mask)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from relit.models.packing.layout import Layout
+from relit.models.packing.layout import PackedLayout
 
 # How many keys a query sees before and after its own position, inclusive.
 SlidingWindow = tuple[int, int]
@@ -40,8 +40,8 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    queries: Layout,
-    keys: Layout,
+    queries: PackedLayout,
+    keys: PackedLayout,
     *,
     causal: bool = False,
     window: SlidingWindow | None = None,

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils import _python_dispatch
 
 from relit.models.packing import flash
-from relit.models.packing.layout import Layout
+from relit.models.packing.layout import PackedLayout
 from relit.models.packing.probe import Mismatch, keeping_randomness
 from relit.runtime.log import log
 
@@ -124,7 +124,7 @@ def _check(variant: _Variant, case: _Case) -> None:
         ]
     )
     scale = 1.5 * variant.query_width**-0.5  # Not the default, so that ignoring it shows.
-    layouts = Layout(case.queries, variant.device), Layout(case.keys, variant.device)
+    layouts = PackedLayout(case.queries, variant.device), PackedLayout(case.keys, variant.device)
 
     def kernel(*inputs: Tensor) -> Tensor:
         # Every call starts from the same random state, and so must drop the same weights.

@@ -16,7 +16,7 @@ def to_device(values: Tensor, device: torch.device) -> Tensor:
     return values.to(device)
 
 
-class Layout:
+class PackedLayout:
     """Where each example's tokens lie, in a right-padded batch and in one packed row.
 
     Everything is derived from host integers, so nothing here waits for the device.
@@ -72,7 +72,7 @@ class Layout:
 
 
 @dataclass
-class Rows:
+class PaddedRows:
     """Right-padded [batch, length] model inputs, `input_ids` among them, and their lengths."""
 
     tensors: dict[str, Tensor]
@@ -91,21 +91,21 @@ class Rows:
         return self.tensors["input_ids"]
 
     @cached_property
-    def layout(self) -> Layout:
-        return Layout(self.lengths, self.ids.device)
+    def layout(self) -> PackedLayout:
+        return PackedLayout(self.lengths, self.ids.device)
 
     def packed(self) -> dict[str, Tensor]:
         """The real tokens as a batch of one row: [1, tokens]."""
         return {name: self.layout.pack(values)[None] for name, values in self.tensors.items()}
 
-    def select(self, examples: list[int]) -> "Rows":
+    def select(self, examples: list[int]) -> "PaddedRows":
         """These examples, cut to the longest of them."""
         lengths = [self.lengths[example] for example in examples]
         index = to_device(torch.tensor(examples), self.ids.device)
-        return Rows({k: v[index, : max(lengths)] for k, v in self.tensors.items()}, lengths)
+        return PaddedRows({k: v[index, : max(lengths)] for k, v in self.tensors.items()}, lengths)
 
 
-def group_by_length(sides: Sequence[Rows], max_padding: float) -> list[list[int]]:
+def group_by_length(sides: Sequence[PaddedRows], max_padding: float) -> list[list[int]]:
     """Sort examples into groups, each padded by at most this share of its size.
 
     `sides` holds the same examples' inputs: one entry, or source and target.

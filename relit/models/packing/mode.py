@@ -13,12 +13,12 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, sdpa_mask
 
 from relit.models.packing.attention import PackedMask, packed_attention
-from relit.models.packing.layout import Layout, Rows
+from relit.models.packing.layout import PackedLayout, PaddedRows
 from relit.models.packing.windows import sliding_window
 
 _IMPLEMENTATION = "relit_packed"
 # The row being run, and the source row that it cross-attends to.
-_layouts: ContextVar[tuple[Layout, Layout | None]] = ContextVar("layouts")
+_layouts: ContextVar[tuple[PackedLayout, PackedLayout | None]] = ContextVar("layouts")
 # Options that alter scores in ways too slight, or too far off, for a short probe to notice.
 _UNSUPPORTED_OPTIONS = ("softcap", "s_aux", "alibi")
 _UNSUPPORTED_SETTINGS = ("attn_temperature_tuning",)
@@ -32,7 +32,9 @@ class CannotPack(Exception):
 
 
 @contextmanager
-def packing_mode(model: nn.Module, layout: Layout, source: Layout | None = None) -> Iterator[None]:
+def packing_mode(
+    model: nn.Module, layout: PackedLayout, source: PackedLayout | None = None
+) -> Iterator[None]:
     """Within this block the model attends per example; afterwards it is as it was."""
     configs = {}
     with ExitStack() as undo:
@@ -63,7 +65,7 @@ def packing_mode(model: nn.Module, layout: Layout, source: Layout | None = None)
         yield
 
 
-def packed_inputs(model: nn.Module, rows: Rows) -> dict[str, Tensor]:
+def packed_inputs(model: nn.Module, rows: PaddedRows) -> dict[str, Tensor]:
     """The [1, tokens] arguments of a model that takes `position_ids`."""
     inputs = rows.packed()
     positions = rows.layout.positions
@@ -123,7 +125,7 @@ def _checkpoint_in(
 
 
 def _supply_relative_bias(
-    layout: Layout, attention: Any, args: tuple, kwargs: dict[str, Any]
+    layout: PackedLayout, attention: Any, args: tuple, kwargs: dict[str, Any]
 ) -> tuple[tuple, dict[str, Any]]:
     """Give T5's kin a bias the size of one example. They would build one the size of the row."""
     if kwargs.get("position_bias") is None:
@@ -136,7 +138,7 @@ def _supply_relative_bias(
 
 
 def _supply_positions(
-    layout: Layout, table: nn.Module, args: tuple, kwargs: dict[str, Any]
+    layout: PackedLayout, table: nn.Module, args: tuple, kwargs: dict[str, Any]
 ) -> tuple[tuple, dict[str, Any]]:
     """Restart the positions of BART's kin, whose `forward` takes none, at each example."""
     given = kwargs.get("position_ids")

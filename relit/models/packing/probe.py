@@ -6,10 +6,10 @@ from contextlib import AbstractContextManager, contextmanager
 import torch
 from torch import Tensor, nn
 
-from relit.models.packing.layout import Rows
+from relit.models.packing.layout import PaddedRows
 
 # Maps each side's rows to outputs at the last side's real tokens: [tokens, ...].
-Run = Callable[[Sequence[Rows]], tuple[Tensor, ...]]
+Run = Callable[[Sequence[PaddedRows]], tuple[Tensor, ...]]
 
 # Unsorted, and unlike between source and target, so that no mix-up can cancel out.
 _LENGTHS = ([5, 2, 8, 3], [3, 7, 2, 6])
@@ -48,7 +48,7 @@ def probing(model: nn.Module, device: torch.device) -> Iterator[None]:
             module.training = training
 
 
-def probe_rows(model: nn.Module, like: Sequence[Rows], seed: int = 0) -> list[Rows]:
+def probe_rows(model: nn.Module, like: Sequence[PaddedRows], seed: int = 0) -> list[PaddedRows]:
     """Four short examples with the same fields as `like`, on its device."""
     generator = torch.Generator().manual_seed(seed)
     vocabulary = _vocabulary_size(model)
@@ -58,11 +58,11 @@ def probe_rows(model: nn.Module, like: Sequence[Rows], seed: int = 0) -> list[Ro
         tensors = {k: v.new_zeros(*shape, *v.shape[2:]) for k, v in side.tensors.items()}
         # Special tokens gather at either end of a vocabulary.
         ids = torch.randint(vocabulary // 4, vocabulary * 3 // 4 + 1, shape, generator=generator)
-        sides.append(Rows({**tensors, "input_ids": ids.to(side.ids)}, lengths))
+        sides.append(PaddedRows({**tensors, "input_ids": ids.to(side.ids)}, lengths))
     return sides
 
 
-def check_batching(model: nn.Module, like: Sequence[Rows], run: Run, alone: Run) -> None:
+def check_batching(model: nn.Module, like: Sequence[PaddedRows], run: Run, alone: Run) -> None:
     """Raise unless `run` gives each example of a batch the outputs that it gets `alone`."""
     sides = probe_rows(model, like)
     examples = list(range(len(sides[0].lengths)))
@@ -84,7 +84,7 @@ def check_batching(model: nn.Module, like: Sequence[Rows], run: Run, alone: Run)
             raise Mismatch("an example's outputs depend on the tokens around it")
 
 
-def check_long_row(model: nn.Module, like: Sequence[Rows], run: Run) -> None:
+def check_long_row(model: nn.Module, like: Sequence[PaddedRows], run: Run) -> None:
     """Raise unless outputs stay the same in a row longer than any single input may be."""
     limit = getattr(getattr(model, "config", None), "max_position_embeddings", None)
     if isinstance(limit, int) and 0 < limit <= _LONGEST_ROW:

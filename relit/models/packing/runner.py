@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from relit.models.packing.attention import PackedMask
-from relit.models.packing.layout import Rows, group_by_length
+from relit.models.packing.layout import PaddedRows, group_by_length
 from relit.models.packing.mode import CannotPack
 from relit.models.packing.probe import Mismatch, check_batching, check_long_row, probing
 from relit.models.rotary import RotaryScaling
@@ -37,18 +37,18 @@ class Unpadded(ABC):
         self._rotary = RotaryScaling.of(model)
 
     @abstractmethod
-    def _forward_packed(self, sides: Sequence[Rows]) -> tuple[Tensor, ...]:
+    def _forward_packed(self, sides: Sequence[PaddedRows]) -> tuple[Tensor, ...]:
         """Outputs of one packed row: [tokens of the last side, ...]."""
 
     @abstractmethod
-    def _forward_padded(self, sides: Sequence[Rows]) -> tuple[Tensor, ...]:
+    def _forward_padded(self, sides: Sequence[PaddedRows]) -> tuple[Tensor, ...]:
         """Outputs of the stock model: [batch, length of the last side, ...]."""
 
     def _final(self, outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         """What the start-up check compares, given [tokens, ...] outputs."""
         return outputs
 
-    def _run(self, sides: Sequence[Rows]) -> tuple[Tensor, ...]:
+    def _run(self, sides: Sequence[PaddedRows]) -> tuple[Tensor, ...]:
         """Outputs at the last side's real tokens, example after example: [tokens, ...]."""
         if self.strategy is None:
             with probing(self.model, sides[0].ids.device):
@@ -64,12 +64,12 @@ class Unpadded(ABC):
             outputs.append(self._run_together([side.select(group) for side in sides]))
         return _in_order(outputs, [*chain(*groups.values())], sides[-1].lengths)
 
-    def _run_together(self, sides: Sequence[Rows]) -> tuple[Tensor, ...]:
+    def _run_together(self, sides: Sequence[PaddedRows]) -> tuple[Tensor, ...]:
         if self.strategy == "packed":
             return self._forward_packed(sides)
         return self._run_in_groups(sides, _MAX_PADDING[self.strategy])
 
-    def _run_in_groups(self, sides: Sequence[Rows], max_padding: float) -> tuple[Tensor, ...]:
+    def _run_in_groups(self, sides: Sequence[PaddedRows], max_padding: float) -> tuple[Tensor, ...]:
         lengths = sides[-1].lengths
         by_example = {}
         for group in group_by_length(sides, max_padding):
@@ -79,13 +79,13 @@ class Unpadded(ABC):
         in_order = (by_example[example] for example in range(len(lengths)))
         return tuple(torch.cat(parts) for parts in zip(*in_order, strict=True))
 
-    def _choose_strategy(self, like: Sequence[Rows]) -> Strategy:
+    def _choose_strategy(self, like: Sequence[PaddedRows]) -> Strategy:
         name = type(self.model).__name__
 
-        def packed(sides: Sequence[Rows]) -> tuple[Tensor, ...]:
+        def packed(sides: Sequence[PaddedRows]) -> tuple[Tensor, ...]:
             return self._final(self._forward_packed(sides))
 
-        def padded(sides: Sequence[Rows]) -> tuple[Tensor, ...]:
+        def padded(sides: Sequence[PaddedRows]) -> tuple[Tensor, ...]:
             return self._final(self._run_in_groups(sides, max_padding=1.0))
 
         why_not_packed = None

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from relit.models.packing.attention import PackedMask, packed_attention
-from relit.models.packing.layout import Layout
+from relit.models.packing.layout import PackedLayout
 from relit.models.pixel.batch import upload
 
 RAGGED = "relit_pixel_ragged"
@@ -23,9 +23,9 @@ class Ragged:
     def __init__(
         self, queries: np.ndarray, keys: np.ndarray, like: Tensor, causal: bool = False
     ) -> None:
-        rows = Layout(queries.tolist(), like.device)
+        rows = PackedLayout(queries.tolist(), like.device)
         self.mask = PackedMask(
-            rows, rows if keys is queries else Layout(keys.tolist(), like.device)
+            rows, rows if keys is queries else PackedLayout(keys.tolist(), like.device)
         )
         self.causal = causal
 

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from relit import RelitError
-from relit.models.packing.layout import Layout
+from relit.models.packing.layout import PackedLayout
 from relit.models.packing.vocabulary_head import VocabularyHead
 from relit.models.pixel.attention import Ragged
 from relit.models.pixel.batch import PatchBatch, check_tokens, positions_within, take, upload
@@ -161,7 +161,7 @@ class TextDecoder(nn.Module):
                 f"{self.config.text_max_positions} positions: lower it"
             )
         layers = [layer for layer in self.layers if isinstance(layer, TextLayer)]
-        image = Layout(lengths.tolist(), states.device)
+        image = PackedLayout(lengths.tolist(), states.device)
         image_mask = image.mask[:, None, None]
         caches = []
         for layer in layers:

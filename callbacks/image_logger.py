@@ -11,7 +11,7 @@ from PIL import Image
 from relit.run.directory import RunDirectory
 from relit.runtime import atomic
 from relit.runtime.errors import RelitError
-from relit.runtime.log import log
+from relit.runtime.log import log, warning_on_failure
 from relit.runtime.seeds import globals_kept
 from relit.tasks.handshake import DrawsPictures
 from relit.tasks.sheets import sheet
@@ -73,6 +73,7 @@ class ImageLogger(Callback):
     on_test_batch_end = on_validation_batch_end
     on_test_epoch_end = on_validation_epoch_end
 
+    @warning_on_failure("a picture was not drawn")
     def _collect(self, trainer: Trainer, module: Any, batch: Any, predict: bool) -> None:
         wanted = self.num_examples - len(self._examples)
         rehearsal = trainer.sanity_checking or trainer.fast_dev_run  # type: ignore[attr-defined]
@@ -82,6 +83,7 @@ class ImageLogger(Callback):
             with torch.no_grad(), globals_kept(), trainer.precision_plugin.forward_context():
                 self._examples += module.pictures(batch, wanted, predict)
 
+    @warning_on_failure("a picture was not saved")
     def _publish(self, trainer: Trainer, module: Any, prefix: str) -> None:
         examples, self._examples = self._examples, []
         if not examples:

@@ -3,13 +3,17 @@
 import csv
 import io
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from lightning import Trainer
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
+from torch import Tensor
 
 from relit.run.directory import RunDirectory
+from relit.run.history import read_rows
 from relit.runtime import atomic
 
 
@@ -24,7 +28,12 @@ class MetricsLogger(Logger):
         # The last row stays open: training and validation report the same step separately.
         self._open_row: dict[str, str] = {}
         self._open_row_offset = 0
+        self._trainer: Trainer | None = None
         self.recording = False
+
+    def follow(self, trainer: Trainer) -> None:
+        """What is logged with no step goes to this trainer's current one."""
+        self._trainer = trainer
 
     @property
     def name(self) -> str:
@@ -45,19 +54,24 @@ class MetricsLogger(Logger):
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         if not self.recording:
             return
-        row = {"step": str(step)} | {name: str(value) for name, value in metrics.items()}
+        values = {name: _number(value) for name, value in metrics.items()}
+        step = values.pop("step", step)
+        if step is None:
+            step = self._trainer.global_step if self._trainer else 0
+        row = {"step": str(int(step))} | {name: str(value) for name, value in values.items()}
         closed = []
         if self._open_row.get("step") == row["step"]:
             row = self._open_row | row
         elif self._open_row:
             closed = [self._open_row]
         self._open_row = row
-        if new := [name for name in row if name not in self._columns]:
+        new = [name for name in row if name not in self._columns]
+        if new or not self._run.metrics.exists():
             self._columns += new
             self._rewrite(self._read_closed() + closed)
             return
         closed_lines = self._lines(closed)
-        with self._run.metrics.open("r+b") as file:
+        with atomic.naming(self._run.metrics), self._run.metrics.open("r+b") as file:
             file.seek(self._open_row_offset)
             file.write(closed_lines + self._lines([row]))
             file.truncate()
@@ -66,7 +80,7 @@ class MetricsLogger(Logger):
 
     def position(self) -> dict[str, Any]:
         """Where to rewind to. What it covers is made to outlive the node."""
-        if self._open_row:
+        if self._open_row and self._run.metrics.exists():
             atomic.sync(self._run.metrics)
         return {"columns": self._columns[:], "closed": self._closed_rows, "open": self._open_row}
 
@@ -81,10 +95,7 @@ class MetricsLogger(Logger):
         self.recording = True
 
     def _read_closed(self) -> list[dict[str, str]]:
-        if not (self._closed_rows and self._run.metrics.exists()):
-            return []
-        with self._run.metrics.open(encoding="utf-8-sig", newline="") as file:
-            return list(csv.DictReader(file))[: self._closed_rows]
+        return list(islice(read_rows(self._run.metrics), self._closed_rows))
 
     def _rewrite(self, closed: list[dict[str, str]]) -> None:
         head = self._lines([{name: name for name in self._columns}, *closed])
@@ -97,3 +108,8 @@ class MetricsLogger(Logger):
         writer = csv.DictWriter(text, self._columns, extrasaction="ignore", lineterminator="\n")
         writer.writerows(rows)
         return text.getvalue().encode()
+
+
+def _number(value: Any) -> Any:
+    """Lightning unwraps the tensors that go through `self.log`, but not those logged directly."""
+    return value.item() if isinstance(value, Tensor) and value.numel() == 1 else value

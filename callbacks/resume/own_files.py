@@ -1,8 +1,12 @@
 """Keeping a trainer's loggers and checkpoints off the files that relit did not write."""
 
+import os
+from functools import partial
 from pathlib import Path
 
+from fsspec import url_to_fs
 from lightning import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from relit.run.directory import RunDirectory
@@ -15,6 +19,25 @@ def check_before_fit(trainer: Trainer, run: RunDirectory) -> None:
         run.refuse_foreign(run.metrics)
     if trainer.is_global_zero:
         run.claim(run.progress)
+    for saver in trainer.checkpoint_callbacks:
+        if isinstance(saver, ModelCheckpoint):
+            names_are_unique = saver.save_top_k == 1 or "{step" in (saver.filename or "{step}")
+            vars(saver)["file_exists"] = partial(_is_taken, run, names_are_unique)
+
+
+def _is_taken(run: RunDirectory, may_replace: bool, name: str | Path, trainer: Trainer) -> bool:
+    """Whether `ModelCheckpoint` must pass this name over for one that ends in -v1.
+
+    A save that is repeated after a kill replaces its file, but a user's file is never replaced.
+    """
+    taken, path = False, Path(name)
+    if trainer.is_global_zero and "://" in str(name):
+        taken = not may_replace and url_to_fs(name)[0].exists(name)
+    elif trainer.is_global_zero:
+        taken = run.is_foreign(path) if may_replace else os.path.lexists(path)
+        if not taken:
+            run.claim(path)
+    return trainer.strategy.reduce_boolean_decision(taken, all=False)
 
 
 def logged_events(trainer: Trainer, run: RunDirectory) -> list[Path]:

@@ -73,7 +73,7 @@ class Resumption:
         if given not in (None, self._started_from) and Path(given).resolve() != newest.resolve():
             raise RelitError(
                 f"{self._run.root} resumes from its own {newest.name}, not from {given}; "
-                "leave out ckpt_path, or choose another trainer.default_root_dir"
+                "leave out ckpt_path, choose another trainer.default_root_dir, or add --start_over"
             )
         # Here, because Lightning loads the weights before it calls any callback.
         changes = versions.differences(checkpoint[RESUME_KEY]["settings"], self._settings)

@@ -1,5 +1,6 @@
 """What makes a run the same run, so that a resume can refuse or report a change."""
 
+import inspect
 import os
 from typing import Any
 
@@ -13,6 +14,8 @@ from relit.runtime import devices
 from relit.runtime.log import log
 from relit.tasks.handshake import FollowsTrainer
 
+from ..freeze import Freeze
+from ..schedule import Schedule
 from . import lightning_state
 
 
@@ -56,7 +59,7 @@ def _options(optimizer: Optimizer) -> dict[str, Any]:
     return {"class": type(optimizer).__qualname__, **versions.plain(options)}
 
 
-def _accumulation(trainer: Trainer) -> int:
+def accumulation(trainer: Trainer) -> int:
     """As configured: what a scheduler makes of it belongs to the position, not the settings."""
     scheduled = lightning_state.schedules_accumulation(trainer)
     return 1 if scheduled else trainer.accumulate_grad_batches
@@ -66,7 +69,7 @@ def data_settings(trainer: Trainer) -> dict[str, Any]:
     loader = trainer.train_dataloader
     if not isinstance(loader, FollowsTrainer):
         return {"batches per epoch": trainer.num_training_batches}
-    global_batch = loader.batch_size * _accumulation(trainer) * trainer.world_size
+    global_batch = loader.batch_size * accumulation(trainer) * trainer.world_size
     settings = loader.state_dict()
     examples = trainer.num_training_batches * loader.batch_size * trainer.world_size
     return settings | {
@@ -96,7 +99,7 @@ def conditions(trainer: Trainer) -> dict[str, Any]:
     device = trainer.strategy.root_device
     return {
         "the number of ranks": trainer.world_size,
-        "accumulate_grad_batches": _accumulation(trainer),
+        "accumulate_grad_batches": accumulation(trainer),
         "the number of threads": torch.get_num_threads(),
         "the device": device.type,
         "the card": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
@@ -104,6 +107,8 @@ def conditions(trainer: Trainer) -> dict[str, Any]:
         "precision": str(trainer.precision),
         "matmul_precision": devices.matmul_precision(device),
         "gradient_clip_val": trainer.gradient_clip_val,
+        "the schedule": _callback_options(trainer, Schedule),
+        "freezing": _callback_options(trainer, Freeze),
         "torch": str(torch.__version__),
     }
 
@@ -112,6 +117,22 @@ def _deterministic() -> bool | str:
     """The trainer's option of that name, which it keeps only in torch's own switches."""
     enabled = torch.are_deterministic_algorithms_enabled()
     return "warn" if enabled and torch.is_deterministic_algorithms_warn_only_enabled() else enabled
+
+
+def _callback_options(trainer: Trainer, kind: type) -> str:
+    """As one text, because a key that only one side has would not count as a change."""
+    found = []
+    for callback in lightning_state.callbacks(trainer):
+        if isinstance(callback, kind):
+            given = getattr(callback, "_options", {}) | vars(callback)
+            defaults = inspect.signature(type(callback)).parameters
+            options = [
+                f"{name}={versions.plain(given[name])}"
+                for name in defaults
+                if name in given and given[name] != defaults[name].default
+            ]
+            found.append(f"{type(callback).__name__}({', '.join(options)})")
+    return ", ".join(found) or "none"
 
 
 def warn_of_inexact_loaders(trainer: Trainer) -> None:

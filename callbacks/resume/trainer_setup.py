@@ -26,11 +26,12 @@ def use_run_directory(trainer: Trainer, run: RunDirectory) -> None:
     best_checkpoints.refuse_wrong_modes(trainer)
     if trainer.loggers and metrics_logger(trainer) is None:
         trainer.loggers = [*trainer.loggers, MetricsLogger(run.root)]
+    if logger := metrics_logger(trainer):
+        logger.follow(trainer)
     for callback in trainer.checkpoint_callbacks:
         if isinstance(callback, ModelCheckpoint):
             # The default goes by the logger's version, which is new at each start.
             callback.dirpath = callback.dirpath or str(run.checkpoints.resolve())
-            lightning_state.overwrite_on_replay(callback)
     if not lightning_state.keep_ddp_buckets(trainer) and trainer.world_size > 2:
         log.warning("with find_unused_parameters=False, a resume is exact only to rounding")
 
@@ -64,7 +65,8 @@ def _keep_wandb_run(logger: WandbLogger, run: RunDirectory) -> None:
         return
     started = lightning_state.started_wandb_run(logger)
     if not run.wandb_id.exists():
-        atomic.write_text(run.wandb_id, started.id if started else uuid.uuid4().hex[:8])
+        new_id = started.id if started else uuid.uuid4().hex[:8]
+        atomic.write_text(run.claim(run.wandb_id), new_id)
     options["id"] = run.wandb_id.read_text()
     if started and started.id != options["id"]:
         # A plain Trainer opens a new run before any callback is asked.

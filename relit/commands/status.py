@@ -1,12 +1,12 @@
 """`relit status`: how far a run has come. It only reads, and imports no torch."""
 
 import argparse
-import csv
 from datetime import datetime, timedelta
 from pathlib import Path
 
 from relit.run import failure, versions
 from relit.run.directory import RunDirectory
+from relit.run.history import read_series
 from relit.runtime import atomic
 from relit.runtime.errors import RelitError
 
@@ -29,10 +29,10 @@ def _facts(run: RunDirectory) -> dict[str, str]:
         raise RelitError(f"there is no run in {run.root}; give its trainer.default_root_dir")
     progress = atomic.read_json(run.progress) if run.progress.exists() else {}
     versions.check_format(progress, run.progress)
-    latest = _latest_metrics(run.metrics)
+    latest = {name: points[-1] for name, points in read_series(run.metrics).items()}
     latest.pop("epoch", None)
     saved, total = progress.get("saved_step", 0), progress.get("total_steps")
-    step = max(saved, int(latest.pop("step", (0, 0))[0]))
+    step = max(saved, latest.pop("step", (0, 0))[0])
     facts = _state(run, cause) | {
         "step": f"{step:,}" + (f" of {total:,}" if total else ""),
         "restarts": str(progress.get("restarts", 0)),
@@ -45,7 +45,7 @@ def _facts(run: RunDirectory) -> dict[str, str]:
         facts["updated"] = f"{datetime.fromtimestamp(max(written)):%Y-%m-%d %H:%M:%S}"
     shown = {
         name: f"{value:.5g}" + (f" (step {at:,})" if at != step else "")
-        for name, (value, at) in latest.items()
+        for name, (at, value) in latest.items()
     }
     if run.finished:
         shown |= {name: f"{value:.5g}" for name, value in atomic.read_json(run.all_results).items()}
@@ -63,14 +63,3 @@ def _state(run: RunDirectory, cause: str | None) -> dict[str, str]:
     if cause is not None:
         return {"state": "failed", "cause": cause}
     return {"state": "stopped; run the same command to resume"}
-
-
-def _latest_metrics(path: Path) -> dict[str, tuple[float, int]]:
-    """Each column's last value, and its step."""
-    if not path.exists():
-        return {}
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        # A live job may be half way through the last line.
-        rows = csv.DictReader(line for line in file if line.endswith("\n"))
-        last = {name: (cell, row["step"]) for row in rows for name, cell in row.items() if cell}
-    return {name: (float(cell), int(step)) for name, (cell, step) in last.items()}

@@ -1,9 +1,10 @@
 """curves.png: the loss, the rate and the scores of metrics.csv."""
 
-import csv
 from pathlib import Path
 
+from relit.run.history import read_series
 from relit.runtime import atomic
+from relit.runtime.log import warning_on_failure
 
 _NOT_DRAWN = ("step", "epoch", "runtime", "per_second", "peak_memory_gib", "peak_flops_percent")
 
@@ -16,27 +17,28 @@ def _panel(name: str) -> str:
     return "perplexity" if "perplexity" in name else "scores"
 
 
+@warning_on_failure("curves.png was not drawn")
 def draw_curves(metrics: Path, picture: Path) -> None:
-    with metrics.open(encoding="utf-8-sig", newline="") as file:
-        rows = list(csv.DictReader(file))
-    columns = list(rows[0]) if rows else []
+    series = read_series(metrics)
     panels: dict[str, list[str]] = {}
-    for name in columns:
-        has_smoother_twin = f"{name}_aggr" in columns
+    for name in series:
+        has_smoother_twin = f"{name}_aggr" in series
         if not (name.endswith(_NOT_DRAWN) or name.startswith("grad_norm_") or has_smoother_twin):
             panels.setdefault(_panel(name), []).append(name)
     if panels:
-        _draw(panels, rows, picture)
+        _draw(panels, series, picture)
 
 
-def _draw(panels: dict[str, list[str]], rows: list[dict[str, str]], picture: Path) -> None:
+def _draw(
+    panels: dict[str, list[str]], series: dict[str, list[tuple[int, float]]], picture: Path
+) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(4.5 * len(panels), 3.5), layout="constrained")
     all_axes = figure.subplots(1, len(panels), squeeze=False)[0]
     for axes, (title, names) in zip(all_axes, panels.items(), strict=True):
         for name in names:
-            points = [(int(row["step"]), float(row[name])) for row in rows if row[name]]
+            points = series[name]
             axes.plot(*zip(*points, strict=True), "." * (len(points) < 50) + "-", label=name)
         axes.set(title=title, xlabel="step")
         axes.legend(fontsize="small")

@@ -2,6 +2,8 @@
 
 import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 def _on_rank_zero(record: logging.LogRecord) -> bool:
@@ -21,3 +23,12 @@ log = logging.getLogger("relit")
 log.setLevel(logging.INFO)
 log.addFilter(_on_rank_zero)
 log.addHandler(_StderrFallback())
+
+
+@contextmanager
+def warning_on_failure(consequence: str) -> Iterator[None]:
+    """For work that a run can do without, such as a picture. It also serves as a decorator."""
+    try:
+        yield
+    except Exception as error:
+        log.warning(f"{consequence}: {type(error).__name__}: {' '.join(str(error).split())}")

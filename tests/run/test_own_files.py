@@ -7,6 +7,7 @@ import stat
 import pytest
 import torch
 from lightning import seed_everything
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
 import relit
@@ -218,3 +219,14 @@ def test_python_refuses_a_folder_with_a_placeholder(name, tmp_path):
     with pytest.raises(RelitError, match="nothing has filled in"):
         fit(tmp_path / name)
     assert not any(tmp_path.iterdir())
+
+
+def test_model_checkpoint_passes_over_a_users_file_and_its_own_move_aside(tmp_path):
+    mine = ("checkpoints/best.ckpt", "checkpoints/last.ckpt")
+    put(tmp_path, *mine)
+    for step in (5, 1):
+        saver = ModelCheckpoint(filename="best", monitor="val_loss", save_last=True)
+        stop(tmp_path, step, saver, enable_checkpointing=True, start_over=True)
+    moved = sorted(path.name for path in (tmp_path / "previous-1/checkpoints").iterdir())
+    assert moved == ["best-v1.ckpt", "last-v1.ckpt", "resume-00000005.ckpt"]
+    assert intact(tmp_path, *mine)

@@ -15,7 +15,7 @@ from torch import nn
 from relit.run import failure, starting_over, versions
 from relit.run.checkpoints import RESUME_KEY
 from relit.run.directory import RunDirectory
-from relit.runtime import seeds, signals
+from relit.runtime import progress, seeds, signals
 from relit.runtime.advice import hide_advice_against_resuming, hide_needless_advice
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
@@ -28,8 +28,8 @@ from .resume.resumption import Resumption
 class Requeue(Callback):
     """Saves and requeues on a signal, saves periodically, and makes `fit` resume by itself.
 
-    The run lives in the trainer's `default_root_dir`. SIGTERM saves and stops with no requeue.
-    So does Ctrl-C, or a notebook's stop button; a second one stops at once.
+    The run lives in the trainer's `default_root_dir`. SIGTERM saves and stops, and requeues only
+    a preempted job. Ctrl-C, or a notebook's stop button, saves too; a second one stops at once.
     A step whose gradient is not finite is skipped, and ten in a row fail the run.
 
     Args:
@@ -38,6 +38,9 @@ class Requeue(Callback):
         every_n_minutes: Also save after this much time. It bounds what a SIGKILL can cost.
         keep: How many resume checkpoints to keep.
         exit_code: The exit status after a signal.
+        hang_minutes: If nothing advances for this long, print where each thread stands and, under
+            SLURM, requeue from the last checkpoint. `null` turns it off.
+        grace_seconds: The same, once a signal has come; the rank then exits in any case.
     """
 
     def __init__(
@@ -47,8 +50,11 @@ class Requeue(Callback):
         every_n_minutes: float | None = 15.0,
         keep: int = 2,
         exit_code: int = 75,
+        hang_minutes: float | None = 30.0,
+        grace_seconds: float | None = 150.0,
     ) -> None:
         given = {"every_n_steps": every_n_steps, "every_n_minutes": every_n_minutes, "keep": keep}
+        given |= {"hang_minutes": hang_minutes, "grace_seconds": grace_seconds}
         for name, value in given.items():
             if value is not None and value <= 0:
                 raise RelitError(f"Requeue's {name} must be above 0, not {value}")
@@ -56,9 +62,11 @@ class Requeue(Callback):
         self.every_n_steps = every_n_steps
         self.every_n_minutes = every_n_minutes
         self.keep = keep
-        self._preemption = Preemption(_signal_number(signal), exit_code)
+        self._preemption = Preemption(
+            _signal_number(signal), exit_code, hang_minutes, grace_seconds
+        )
         self._during_call = ExitStack()
-        self._owns_run = False
+        self._owns_run = self._has_trained = False
         self._resumption: Resumption | None = None
         self._validation_start: dict[str, Any] | None = None
         self._modes: dict[nn.Module, bool] = {}
@@ -68,7 +76,7 @@ class Requeue(Callback):
     # Starting and ending a trainer call.
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._watch()
+        self._during_call.enter_context(self._preemption.watching(trainer))
         self._modes = {module: module.training for module in pl_module.modules()}
         lightning_state.skip_lightning_signal_handlers(trainer)
         lightning_state.drop_abandoned_sums(trainer)
@@ -108,6 +116,7 @@ class Requeue(Callback):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
+        self._record_failure(trainer, exception)
         # A stop inside an evaluation would leave dropout off for the next fit in this process.
         for module, training in self._modes.items():
             module.training = training
@@ -137,6 +146,7 @@ class Requeue(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fitting(trainer):
             self._fit.on_train_start()
+            self._has_trained = True
             self._saved_step, self._saved_time = trainer.global_step, time.monotonic()
 
     # Training.
@@ -147,6 +157,8 @@ class Requeue(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
+        progress.counters[progress.STEP] = trainer.global_step
+        progress.advanced()
         # The one point with no gradient in flight and no validation or log row still owed.
         if self._fitting(trainer) and batch_idx % trainer.accumulate_grad_batches == 0:
             action = self._preemption.agree(self._save_is_due(trainer.global_step))
@@ -198,6 +210,7 @@ class Requeue(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
+        progress.advanced()
         if self._common_batches > 0:
             self._common_batches -= 1
             if not self._fitting(trainer):
@@ -212,7 +225,7 @@ class Requeue(Callback):
     def _start_evaluation(self, trainer: Trainer, batches: Any) -> None:
         # Ranks can confer only during the batches that all of them have.
         total = sum(batches) if isinstance(batches, list) else batches
-        self._common_batches = -self._preemption.largest(-(1 if math.isinf(total) else total))
+        self._common_batches = self._preemption.smallest(1 if math.isinf(total) else total)
         self._reseed(trainer, "evaluate")
 
     # For DataModules and `relit.fit`, which work between and before the trainer's hooks.
@@ -221,7 +234,7 @@ class Requeue(Callback):
     def _owning(self, trainer: Trainer, start_over: bool = False) -> Iterator[None]:
         run = RunDirectory(trainer.default_root_dir)
         with ExitStack() as stack:
-            stack.enter_context(signals.holding(self._preemption.signals))
+            stack.enter_context(self._preemption.watching(trainer))
             if trainer.is_global_zero:
                 stack.enter_context(run.owned())
                 failure.clear(run)
@@ -232,7 +245,18 @@ class Requeue(Callback):
             trainer_setup.anchor_loggers(trainer, run)
             self._owns_run = True
             stack.callback(setattr, self, "_owns_run", False)
-            yield
+            stack.callback(setattr, self, "_has_trained", False)
+            try:
+                yield
+            except Exception as error:
+                self._record_failure(trainer, error)
+                raise
+
+    def _record_failure(self, trainer: Trainer, error: BaseException) -> None:
+        # A start that is refused leaves the run as it was.
+        if self._has_trained and isinstance(error, Exception):
+            kind = "" if isinstance(error, RelitError) else f"{type(error).__name__}: "
+            failure.record(RunDirectory(trainer.default_root_dir), f"{kind}{error}")
 
     def _watch(self) -> None:
         self._during_call.enter_context(signals.holding(self._preemption.signals))

@@ -19,6 +19,13 @@ set -euo pipefail
 export OMP_NUM_THREADS=${SLURM_CPUS_PER_TASK:-1}
 export PYTHONUNBUFFERED=1
 
-exec srun --cpus-per-task="$OMP_NUM_THREADS" --kill-on-bad-exit=1 relit fit "$@" \
+srun --cpus-per-task="$OMP_NUM_THREADS" --kill-on-bad-exit=1 relit fit "$@" \
     --trainer.num_nodes="$SLURM_JOB_NUM_NODES" \
-    --trainer.devices="${SLURM_NTASKS_PER_NODE:-1}"
+    --trainer.devices="${SLURM_NTASKS_PER_NODE:-1}" &
+step=$!
+
+# This shell outlives SIGTERM, as srun would answer it by killing the ranks before they have saved.
+trap : TERM
+trap 'kill -USR1 "$step"' USR1
+while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done
+wait "$step"

@@ -7,11 +7,14 @@ hooks to match. Here the checkpoint says where, and the loops are put back exact
 import math
 import signal
 from collections.abc import Callable
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 from lightning import Callback, Trainer
+from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 from lightning.pytorch.loops.fit_loop import RestartStage
@@ -85,6 +88,18 @@ def keep_ddp_buckets(trainer: Trainer) -> bool:
         return True
     options = strategy._ddp_kwargs
     return options.setdefault("find_unused_parameters", not options.get("static_graph"))
+
+
+def extend_collective_timeout(trainer: Trainer, timeout: timedelta) -> timedelta | None:
+    """Let collectives wait this long, unless the user chose a timeout. Give the one in force."""
+    strategy = trainer.strategy
+    if not isinstance(strategy, DDPStrategy):
+        return None
+    if strategy._timeout == default_pg_timeout < timeout:
+        strategy._timeout = timeout
+        if dist.is_initialized() and dist.group.WORLD is not None:
+            dist.group.WORLD.set_timeout(timeout)
+    return strategy._timeout
 
 
 def overwrite_on_replay(callback: ModelCheckpoint) -> None:

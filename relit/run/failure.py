@@ -8,7 +8,7 @@ from relit.runtime import atomic
 
 
 def path(run: RunDirectory) -> Path:
-    return run.root / ".failure"
+    return run.root / ".relit-failure"
 
 
 def record(run: RunDirectory, cause: str) -> None:

@@ -1,8 +1,8 @@
-"""Progress as plain lines, which read the same in a terminal, a notebook and a log file."""
+"""Progress: as counters for the watchdog, and as plain lines for a terminal or a log file."""
 
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import TypeVar
 
@@ -27,38 +27,37 @@ def advanced(cached: bool = False) -> None:
         counters[CACHE_PARTS] += 1
 
 
-def pace(done: int, total: float, since: tuple[float, int]) -> str:
-    """`since` is a time on the monotonic clock, and how much was done by then."""
-    rate = (done - since[1]) / (time.monotonic() - since[0])
-    speed = f"{rate:,.0f} per second" if rate >= 100 else f"{rate:.3g} per second"
-    if not (0 < total < math.inf and rate > 0):
-        return f"{done:,}, {speed}"
-    left = timedelta(seconds=round((total - done) / rate))
-    return f"{done:,} of {int(total):,}, {speed}, {left} left"
-
-
 class Progress:
-    """Says nothing about work that ends soon."""
+    """Prints a line now and then, and so says nothing about work that ends soon."""
 
-    def __init__(self, work: str, total: float = math.inf) -> None:
+    def __init__(self, work: str, total: float = math.inf, interval: float | None = None) -> None:
         self._work, self._total = work, total
+        self._interval = SECONDS_BETWEEN_LINES if interval is None else interval
         self._start = self._last_line = time.monotonic()
-        self._done = self._skipped = 0
+        self.done = self._skipped = 0
 
     def skip_to(self, done: int) -> None:
         """Count what an earlier start did, which says nothing about the speed."""
-        self._skipped += done - self._done
-        self._done = done
+        self._skipped += done - self.done
+        self.done = done
 
     def over(self, items: Iterable[_Item]) -> Iterator[_Item]:
         for item in items:
             yield item
             self.advance()
 
-    def advance(self, count: int = 1) -> None:
+    def advance(self, count: int = 1, detail: Callable[[], str] = str) -> None:
+        """`detail` gives the end of the line, and is called only when a line is due."""
         advanced()
-        self._done += count
-        if time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES:
+        self.done += count
+        if time.monotonic() - self._last_line >= self._interval:
             self._last_line = time.monotonic()
-            since = (self._start, self._skipped)
-            log.info(f"{self._work} {pace(self._done, self._total, since)}")
+            log.info(f"{self._work} {self._pace()}{detail()}")
+
+    def _pace(self) -> str:
+        rate = (self.done - self._skipped) / (time.monotonic() - self._start)
+        speed = f"{rate:,.0f} per second" if rate >= 100 else f"{rate:.3g} per second"
+        if not (0 < self._total < math.inf and rate > 0):
+            return f"{self.done:,}, {speed}"
+        left = timedelta(seconds=round((self._total - self.done) / rate))
+        return f"{self.done:,} of {int(self._total):,}, {speed}, {left} left"

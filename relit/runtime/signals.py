@@ -5,11 +5,13 @@ import signal
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import Any
 
 _CLUSTER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
 
 received: set[int] = set()
+_reported_to: list[int] = []
 
 
 def _note(number: int, frame: object) -> None:
@@ -49,6 +51,34 @@ def holding_interrupt() -> AbstractContextManager[None]:
     """Note the first Ctrl-C, unless the program ignores it or has a handler of its own."""
     is_default = signal.getsignal(signal.SIGINT) is signal.default_int_handler
     return holding([signal.SIGINT] if is_default else [])
+
+
+@contextmanager
+def reporting_to(pipe: int) -> Iterator[None]:
+    """Write each handled signal's number to `pipe` at once, even if Python code cannot run."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    os.set_blocking(pipe, False)
+    earlier = signal.set_wakeup_fd(pipe, warn_on_full_buffer=False)
+    _reported_to.append(pipe)
+    try:
+        os.write(pipe, bytes(tuple(received)))
+        yield
+    finally:
+        _reported_to.clear()
+        signal.set_wakeup_fd(earlier)
+
+
+def _stop_reporting() -> None:
+    """A fork must neither pass its signals off as its parent's, nor keep the pipe from ending."""
+    while _reported_to:
+        signal.set_wakeup_fd(-1)
+        with Path(os.devnull).open("wb") as null:
+            os.dup2(null.fileno(), _reported_to.pop(), inheritable=False)
+
+
+os.register_at_fork(after_in_child=_stop_reporting)
 
 
 @contextmanager

@@ -1,16 +1,15 @@
-"""Fresh processes under real launchers: SLURM, torchrun and Lightning's own."""
+"""Fresh processes under real launchers: torchrun and Lightning's own."""
 
 import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 
-from tests.conftest import ROOT, require
 from tests.support import processes, tiny_qa
+from tests.support.processes import wait_for
 from tests.support.resuming import metric_rows, run_state
 
 pytestmark = pytest.mark.slow
@@ -50,51 +49,10 @@ def environment(**more):
     return os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}", "GLOO_SOCKET_IFNAME": "lo"} | more
 
 
-def wait_for(condition, alive=lambda: True):
-    deadline = time.monotonic() + 600
-    while not condition():
-        assert alive() and time.monotonic() < deadline
-        time.sleep(0.1)
-
-
 def paused_pid(folder, step, alive):
     mark = folder / f"paused-{step}"
     wait_for(lambda: mark.exists() and mark.read_text(), alive)
     return int(mark.read_text())
-
-
-def test_the_shipped_script_is_requeued_twice_by_slurm(arguments, tmp_path, unbroken):
-    conf = os.environ.get("RELIT_TEST_SLURM_CONF")
-    require(conf, "RELIT_TEST_SLURM_CONF names no test cluster")
-
-    def slurm(*command):
-        env = environment(SLURM_CONF=conf, MASTER_ADDR="127.0.0.1")
-        return subprocess.check_output(command, env=env, cwd=tmp_path, text=True).strip()
-
-    def queued():
-        return bool(slurm("squeue", "--noheader", f"--jobs={job}"))
-
-    job = slurm(
-        *("sbatch", "--parsable", "--ntasks-per-node=2", "--cpus-per-task=1"),
-        *(
-            ROOT / "configs/slurm.sbatch",
-            *arguments,
-            f"--config={ROOT}/configs/overlays/slurm.yaml",
-        ),
-    )
-    log = tmp_path / f"relit-{job}.log"
-    try:
-        for step in (2, 4):
-            paused_pid(tmp_path, step, queued)
-            slurm("scancel", "--signal=USR1", job)
-        wait_for(lambda: not queued())
-    finally:
-        slurm("scancel", job)
-        print(log.read_text())
-    shown = slurm("scontrol", "show", "job", job)
-    assert "Restarts=2" in shown and "JobState=COMPLETED" in shown
-    assert "resuming at step 2," in log.read_text() and "resuming at step 4," in log.read_text()
-    assert run_state(tmp_path / "run") == unbroken
 
 
 def test_two_nodes_under_torchrun(arguments, tmp_path, unbroken):

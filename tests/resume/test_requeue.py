@@ -8,12 +8,13 @@ import time
 import pytest
 import torch
 
-from relit.callbacks.resume import slurm
+from relit.cluster import slurm
 from relit.datamodules.pipeline import preparation
 from tests.conftest import ROOT
 from tests.support import processes, tiny_qa
 from tests.support.processes import Job, relit
 from tests.support.resuming import metric_rows, run_state
+from tests.support.scontrol import calls, fake_scontrol
 
 pytestmark = pytest.mark.slow
 
@@ -24,21 +25,6 @@ def callback(name, **arguments):
 
 def signal_at(**arguments):
     return callback("tests.support.resuming.SignalAt", **arguments)
-
-
-def fake_scontrol(folder, failures=0):
-    """Records its arguments and the checkpoints that existed by then."""
-    script = folder / "scontrol"
-    script.write_text(
-        f'#!/bin/sh\necho "$@" $(ls {folder}/run/checkpoints) >> {folder}/calls\n'
-        f'[ "$(wc -l < {folder}/calls)" -gt {failures} ] || {{ echo busy >&2; exit 1; }}\n'
-    )
-    script.chmod(0o755)
-    return {"PATH": f"{folder}:{os.environ['PATH']}", "SLURM_JOB_ID": "41"}
-
-
-def calls(folder):
-    return (folder / "calls").read_text().splitlines() if (folder / "calls").exists() else []
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +73,7 @@ def test_a_failed_scontrol_is_retried_then_reported(failures, code, config, tmp_
     assert (outcome.code, len(calls(tmp_path))) == (code, min(failures + 1, 4))
     assert ("requeue 41 kept failing (busy)" in outcome.output) == (code == 1)
     saved = torch.load(tmp_path / "run/checkpoints/resume-00000001.ckpt", weights_only=True)
-    assert saved["global_step"] == saved["relit_format"] == 1
+    assert (saved["global_step"], saved["relit_format"]) == (1, 2)
 
 
 def signalled_while_tokenising(arguments, log):

@@ -27,6 +27,13 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def wait_for(condition, alive=lambda: True, interval=0.1):
+    deadline = time.monotonic() + 600
+    while not condition():
+        assert alive() and time.monotonic() < deadline
+        time.sleep(interval)
+
+
 def _child(function, arguments, environment, folder, stem):
     os.environ.clear()
     os.environ.update(environment)

@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
@@ -19,7 +19,7 @@ from fsspec.compression import compr
 
 from relit.runtime.errors import RelitError
 
-from . import limits
+from .faults import ReadError
 
 logger = logging.getLogger("relit")
 
@@ -99,52 +99,6 @@ def format_suffix(path: str) -> str:
     return PurePosixPath(_split_compression(path)[0]).suffix
 
 
-def read_lines(path: str | Path) -> Iterator[str]:
-    """Yield a UTF-8 file's lines without their endings. Only LF and CRLF end a line."""
-    for number, line in enumerate(read_raw_lines(str(path)), 1):
-        if line.endswith("\n"):
-            line = line[:-1].removesuffix("\r")
-        elif number == 1 and "\r" in line:
-            logger.warning("%s: read as one line, since CR alone ends none; save it with LF", path)
-        yield line
-
-
-def read_raw_lines(path: str, newline: str = "\n") -> Iterator[str]:
-    """Yield a UTF-8 file's lines with their endings. `newline` is as for `open`."""
-    count = 0
-    # A whole JSON document is often one line.
-    limit = limits.JSON_DOCUMENT if format_suffix(path) == ".json" else limits.RECORD
-    with open_file(path) as file, io.TextIOWrapper(file, "utf-8-sig", newline=newline) as text:
-        try:
-            while line := text.readline(limit + 1):
-                count += 1
-                if len(line) > limit:
-                    raise limits.too_long(f"{path}, line {count}: the line", limit)
-                yield line
-        except RelitError:
-            raise
-        except UnicodeDecodeError as error:
-            # The decoder works on a block that starts within the first line not yet yielded.
-            number = count + 1 + error.object.count(b"\n", 0, error.start)
-            raise RelitError(
-                f"{path}, line {number}: byte 0x{error.object[error.start]:02x} is not UTF-8; "
-                "save the file as UTF-8"
-            ) from error
-        except Exception as error:
-            raise _unreadable(f"{path}, line {count + 1}", error) from error
-
-
-def joined(lines: Iterable[str], separator: str, path: str, limit: int) -> str:
-    """Join a file's lines, but stop reading once they pass `limit` characters."""
-    kept, length = [], -len(separator)
-    for line in lines:
-        length += len(separator) + len(line)
-        if length > limit:
-            raise limits.too_long(f"{path}: the document", limit)
-        kept.append(line)
-    return separator.join(kept)
-
-
 @contextmanager
 def open_file(path: str, seekable: bool = False) -> Iterator[IO[bytes]]:
     """Open a file's decompressed bytes. Any failure inside the block becomes a `RelitError`."""
@@ -187,7 +141,7 @@ def one_line(error: BaseException) -> str:
 
 
 def _list_local(location: str) -> list[str]:
-    literal = os.path.lexists(location)  # a name that exists is no pattern, even with brackets
+    literal = os.path.lexists(location)  # A name that exists is no pattern, even with brackets.
     if literal and not Path(location).is_dir():
         return [location]
     matches = [location] if literal else glob.glob(location, recursive=True)  # noqa: PTH207
@@ -209,7 +163,7 @@ def _walk(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
 
 
 def _list_remote(url: str) -> list[str]:
-    if is_http(url):  # has no listings, and "?" starts a query
+    if is_http(url):  # HTTP has no listings, and "?" starts a query.
         return [url]
     filesystem, path = filesystem_of(url)
     if filesystem.isfile(path):
@@ -233,7 +187,7 @@ def filesystem_of(url: str) -> tuple[Any, str]:
         timeout = ClientTimeout(total=None, sock_connect=30, sock_read=300)
         options["client_kwargs"] = {"timeout": timeout, "trust_env": True}
     filesystem, path = fsspec.url_to_fs(url, **options)
-    filesystem.invalidate_cache()  # a remembered listing would hide a change
+    filesystem.invalidate_cache()  # A remembered listing would hide a change.
     return filesystem, path
 
 
@@ -265,25 +219,25 @@ def _split_compression(path: str) -> tuple[str, str | None]:
 
 @contextmanager
 def reporting(path: str) -> Iterator[None]:
-    """Turn any failure inside the block into a `RelitError` about `path`."""
+    """Turn any failure inside the block into a `ReadError` about `path`."""
     try:
         yield
     except RelitError:
         raise
     except FileNotFoundError as error:
         if is_url(path) and error.__cause__:  # fsspec reports any failed request as a missing file
-            raise RelitError(f"{path}: cannot be fetched: {one_line(error.__cause__)}") from error
+            raise ReadError(f"{path}: cannot be fetched: {one_line(error.__cause__)}") from error
         relative = not is_url(path) and not Path(path).is_absolute()
         where = f" in {Path.cwd()}" if relative else ""
-        raise RelitError(f"{path}: no such file or folder{where}") from error
-    except Exception as error:  # each file system and decompressor has exceptions of its own
-        raise _unreadable(path, error) from error
+        raise ReadError(f"{path}: no such file or folder{where}") from error
+    except Exception as error:  # Each file system and decompressor has exceptions of its own.
+        raise unreadable(path, error) from error
 
 
-def _unreadable(origin: str, error: Exception) -> RelitError:
+def unreadable(origin: str, error: Exception) -> ReadError:
     if isinstance(error, EOFError):
-        return RelitError(f"{origin}: the archive is cut short; copy or download it again")
-    return RelitError(f"{origin}: cannot be read: {one_line(error)}")
+        return ReadError(f"{origin}: the archive is cut short; copy or download it again")
+    return ReadError(f"{origin}: cannot be read: {one_line(error)}")
 
 
 def _first_few(files: list[str]) -> str:

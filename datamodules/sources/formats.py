@@ -1,35 +1,40 @@
 """Parsing one file into records, each with the origin that an error about it starts with."""
 
 import json
-import logging
-from collections.abc import Callable, Collection, Iterator
-from itertools import chain
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from typing import Any
 
 from relit.runtime.errors import RelitError
+from relit.runtime.log import log
 
-from . import limits
-from .files import format_suffix, joined, open_file, read_lines
-from .tables import fold, read_table
+from . import limits, parquet
+from .faults import BadRecord
+from .files import format_suffix
+from .lines import decoded, encoding_fault, read_lines, read_whole
+from .naming import ReadOptions, fold
+from .tables import read_table
 
-logger = logging.getLogger("relit")
-
+# Each record comes with its origin. A `BadRecord` stands in the place of one that cannot be read.
 Records = Iterator[tuple[str, Any]]
+Reader = Callable[[str, ReadOptions], Records]
 
 _JSON_TYPES: dict[type, str] = {list: "a list", str: "a string"}
 
 
-def read_file(path: str, wanted: Collection[str]) -> Records:
-    """Yield a file's records under the file's own names. `wanted` are the names to expect."""
+def read_file(path: str, options: ReadOptions) -> Records:
+    """Yield a file's records under the file's own names."""
     record = None
-    for record in reader_of(path)(path, wanted):
+    for record in reader_of(path, options)(path, options):
         yield record
     if record is None:
-        logger.warning("%s: holds no records", path)
+        log.warning(f"{path}: holds no records")
 
 
-def reader_of(path: str) -> Callable[[str, Collection[str]], Records]:
+def reader_of(path: str, options: ReadOptions) -> Reader:
     suffix = format_suffix(path)
+    if suffix == ".txt" and options.numbered:
+        return read_table
     if suffix not in _READERS:
         raise RelitError(
             f"{path}: unknown format; the name must end in one of {', '.join(SUFFIXES)}, "
@@ -38,83 +43,93 @@ def reader_of(path: str) -> Callable[[str, Collection[str]], Records]:
     return _READERS[suffix]
 
 
-def _read_text(path: str, wanted: Collection[str]) -> Records:
+def _read_text(path: str, options: ReadOptions) -> Records:
     for number, line in enumerate(read_lines(path), 1):
-        yield f"{path}, line {number}", line
+        yield text_record(path, number, line)
 
 
-def _read_parquet(path: str, wanted: Collection[str]) -> Records:
-    from pyarrow.parquet import ParquetFile
-
-    with open_file(path, seekable=True) as file:
-        batches = ParquetFile(file, page_checksum_verification=True).iter_batches(batch_size=1024)
-        rows = chain.from_iterable(batch.to_pylist() for batch in batches)
-        for number, row in enumerate(rows, 1):
-            yield f"{path}, row {number}", row
+def text_record(path: str, number: int, line: str) -> tuple[str, Any]:
+    origin = f"{path}, line {number}"
+    return origin, BadRecord(origin, cause) if (cause := encoding_fault(line)) else line
 
 
-def _read_json(path: str, wanted: Collection[str]) -> Records:
-    is_lines, lines = json_layout(path)
-    if is_lines:
-        yield from _parse_lines(path, lines)
-    else:
-        document = parse_json(joined(lines, "\n", path, limits.JSON_DOCUMENT), path, 1)
-        yield from _document_records(path, document, wanted)
+def json_record(path: str, number: int, line: str) -> tuple[str, Any]:
+    origin, text = text_record(path, number, line)
+    try:
+        return origin, _parse_json(text, path, number) if isinstance(text, str) else text
+    except BadRecord as bad:
+        return origin, bad
 
 
-def json_layout(path: str) -> tuple[bool, Iterator[str]]:
-    """Whether the file is JSON Lines, and its lines. It and JSON often bear each other's name."""
-    lines = read_lines(path)
-    head, filled = [], []
-    for line in lines:
-        head.append(line)
-        if line.strip():
-            filled.append(line.strip())
-        if len(filled) == 2:
-            break
-    if not filled:
-        return True, iter(head)
-    named_lines = format_suffix(path) != ".json" and filled[0].startswith('{"')
-    return named_lines or (len(filled) == 2 and _is_json(filled[0])), chain(head, lines)
+def _read_json(path: str, options: ReadOptions) -> Records:
+    lines = filled_lines(path)
+    head = list(islice(lines, 2))
+    if _are_json_lines(path, head):
+        for number, line in chain(head, lines):
+            yield json_record(path, number, line)
+        return
+    try:
+        if len(head) == 1 and not encoding_fault(head[0][1]):  # The file has been read to its end.
+            number, text = head.pop()
+        else:
+            number, text = 1, decoded(path, read_whole(path, limits.JSON_DOCUMENT))
+        document = _parse_json(text, path, number)
+    except BadRecord as bad:  # Nothing can be read past a fault in a document.
+        raise RelitError(str(bad)) from None
+    del text
+    yield from _document_records(path, document, options.expected)
 
 
-def _parse_lines(path: str, lines: Iterator[str]) -> Records:
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            yield f"{path}, line {number}", parse_json(line, path, number)
+def filled_lines(path: str) -> Iterator[tuple[int, str]]:
+    return (pair for pair in enumerate(read_lines(path), 1) if pair[1].strip())
 
 
-def parse_json(text: str, path: str, first_line: int) -> Any:
+def is_json_lines(path: str) -> bool:
+    is_json = "json" in format_suffix(path)
+    return is_json and _are_json_lines(path, list(islice(filled_lines(path), 2)))
+
+
+def _are_json_lines(path: str, head: list[tuple[int, str]]) -> bool:
+    """JSON Lines and JSON often bear each other's name, so the first two lines decide."""
+    if not head or (format_suffix(path) != ".json" and head[0][1].lstrip().startswith('{"')):
+        return True
+    if len(head) == 1:
+        return False
+    first, second = (line.strip() for _, line in head)
+    fault = _fault_position(first)
+    # A document's first line is valid up to its end. A line that fails sooner is a bad record.
+    return fault is None or (fault < len(first) and _fault_position(second) is None)
+
+
+def _fault_position(line: str) -> int | None:
+    try:
+        json.loads(line)
+    except (RecursionError, ValueError) as error:
+        return getattr(error, "pos", 0)
+    return None
+
+
+def _parse_json(text: str, path: str, first_line: int) -> Any:
+    line = first_line
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        raise RelitError(
-            f"{path}, line {first_line + error.lineno - 1}: not valid JSON "
-            f"at column {error.colno}: {error.msg.removesuffix(' at')}"
-        ) from error
-    except RecursionError as error:
-        raise RelitError(
-            f"{path}, line {first_line}: JSON cannot be read: it is nested too deeply"
-        ) from error
-    except ValueError as error:  # Python's limit on digits
-        raise RelitError(f"{path}, line {first_line}: JSON cannot be read: {error}") from error
+        line += error.lineno - 1
+        cause = f"not valid JSON at column {error.colno}: {error.msg.removesuffix(' at')}"
+    except RecursionError:
+        cause = "JSON cannot be read: it is nested too deeply"
+    except ValueError as error:  # Python limits the digits of a number.
+        cause = f"JSON cannot be read: {error}"
+    raise BadRecord(f"{path}, line {line}", cause)
 
 
-def _is_json(line: str) -> bool:
-    try:
-        json.loads(line)
-    except (RecursionError, ValueError):
-        return False
-    return True
-
-
-def _document_records(path: str, document: Any, wanted: Collection[str]) -> Records:
+def _document_records(path: str, document: Any, wanted: list[str]) -> Records:
     folded = {fold(column) for column in wanted}
 
     def is_record(value: Any) -> bool:
         return isinstance(value, dict) and not folded.isdisjoint(map(fold, value))
 
-    if is_record(document):  # JSON Lines with one line
+    if is_record(document):  # This is JSON Lines with one line.
         yield f"{path}, item 1", document
         return
     if isinstance(document, list):
@@ -122,8 +137,10 @@ def _document_records(path: str, document: Any, wanted: Collection[str]) -> Reco
         is_squad = any(isinstance(item, dict) and "paragraphs" in item for item in items)
         is_squad = is_squad and not any(map(is_record, items))
     elif isinstance(document, dict) and "data" in document:
-        items = _member(document, "data", list, path)
-        is_squad = not all(is_record(item) and "paragraphs" not in item for item in items)
+        items = document["data"]
+        if not isinstance(items, list):
+            raise RelitError(f"{path}: 'data' must be a list, not {items!r:.60}")
+        is_squad = not any(is_record(item) and "paragraphs" not in item for item in items)
     else:
         found = f"has the keys {list(document)[:8]}" if isinstance(document, dict) else "is neither"
         raise RelitError(
@@ -140,15 +157,30 @@ def _document_records(path: str, document: Any, wanted: Collection[str]) -> Reco
 def _squad_records(path: str, articles: list[Any]) -> Records:
     for article_number, article in enumerate(articles, 1):
         in_article = f"{path}, article {article_number}"
-        paragraphs = _member(article, "paragraphs", list, in_article)
-        for paragraph_number, paragraph in enumerate(paragraphs, 1):
-            in_paragraph = f"{in_article}, paragraph {paragraph_number}"
-            context = _member(paragraph, "context", str, in_paragraph)
-            for number, entry in enumerate(_member(paragraph, "qas", list, in_paragraph), 1):
-                origin = f"{in_paragraph}, question {number}"
-                if isinstance(entry, dict) and "id" in entry:
-                    origin = f"{path}, question {entry['id']}"
-                yield origin, _squad_record(entry, context, origin)
+        try:
+            paragraphs = _member(article, "paragraphs", list, in_article)
+        except BadRecord as bad:
+            yield bad.origin, bad
+            continue
+        for number, paragraph in enumerate(paragraphs, 1):
+            yield from _paragraph_records(path, paragraph, f"{in_article}, paragraph {number}")
+
+
+def _paragraph_records(path: str, paragraph: Any, in_paragraph: str) -> Records:
+    try:
+        entries = _member(paragraph, "qas", list, in_paragraph)
+    except BadRecord as bad:
+        yield bad.origin, bad
+        return
+    for number, entry in enumerate(entries, 1):
+        origin = f"{in_paragraph}, question {number}"
+        if isinstance(entry, dict) and "id" in entry:
+            origin = f"{path}, question {entry['id']}"
+        try:
+            record: Any = _squad_record(entry, _member(paragraph, "context", str, origin), origin)
+        except BadRecord as bad:
+            record = bad
+        yield origin, record
 
 
 def _squad_record(entry: Any, context: str, origin: str) -> dict[str, Any]:
@@ -156,8 +188,8 @@ def _squad_record(entry: Any, context: str, origin: str) -> dict[str, Any]:
     record = {"id": entry["id"]} if "id" in entry else {}
     record |= {"question": question, "context": context}
     impossible = entry.get("is_impossible")
-    if impossible not in (True, False, None):  # the string "false" would count as true
-        raise RelitError(f"{origin}: 'is_impossible' must be true or false, not {impossible!r}")
+    if impossible not in (True, False, None):  # The string "false" would count as true.
+        raise BadRecord(origin, f"'is_impossible' must be true or false, not {impossible!r}")
     if impossible or "answers" in entry:
         answers = [] if impossible else _member(entry, "answers", list, origin)
         record["answers"] = {
@@ -169,19 +201,19 @@ def _squad_record(entry: Any, context: str, origin: str) -> dict[str, Any]:
 
 def _member(parent: Any, key: str, kind: type, origin: str) -> Any:
     if not isinstance(parent, dict):
-        raise RelitError(f"{origin}: expected an object with {key!r}, not {parent!r:.60}")
+        raise BadRecord(origin, f"expected an object with {key!r}, not {parent!r:.60}")
     if key not in parent:
-        raise RelitError(f"{origin}: SQuAD's layout needs {key!r} here; found {list(parent)[:8]}")
+        raise BadRecord(origin, f"SQuAD's layout needs {key!r} here; found {list(parent)[:8]}")
     if not isinstance(parent[key], kind):
-        raise RelitError(f"{origin}: {key!r} must be {_JSON_TYPES[kind]}, not {parent[key]!r:.60}")
+        raise BadRecord(origin, f"{key!r} must be {_JSON_TYPES[kind]}, not {parent[key]!r:.60}")
     return parent[key]
 
 
-_READERS: dict[str, Callable[[str, Collection[str]], Records]] = {
+_READERS: dict[str, Reader] = {
     ".json": _read_json,
     ".jsonl": _read_json,
     ".ndjson": _read_json,
-    ".parquet": _read_parquet,
+    ".parquet": lambda path, _: parquet.read_rows(path),
     ".csv": read_table,
     ".tsv": read_table,
     ".txt": _read_text,

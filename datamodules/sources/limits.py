@@ -2,9 +2,11 @@
 
 from relit.runtime.errors import RelitError
 
-# In characters. Corpora such as text8 are one line of 100 million.
+# These two count characters. Corpora such as text8 are one line of 100 million.
 RECORD = 250_000_000
 JSON_DOCUMENT = 1_000_000_000
+# A megabyte of gzip can hold a thousand million line breaks, which would take minutes to read.
+BLANK_LINES = 1_000_000
 
 
 def too_long(what: str, limit: int) -> RelitError:

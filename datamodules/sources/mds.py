@@ -19,6 +19,7 @@ from fsspec.compression import compr
 
 from relit.runtime.errors import RelitError
 
+from .faults import BadRecord, ReadError
 from .files import (
     file_signature,
     find_files,
@@ -37,6 +38,7 @@ logger = logging.getLogger("relit")
 
 _INDEX = "index.json"
 _COMPRESSIONS = {"zstd": "zstd", "gz": "gzip", "bz2": "bz2"}
+_HASHES = {*hashlib.algorithms_guaranteed, *xxhash.algorithms_available} - {"shake_128", "shake_256"}
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class MDSFile:
     stored: dict[str, Any]
     raw: dict[str, Any]
 
-    def records(self) -> Iterator[tuple[str, dict[str, Any]]]:
+    def records(self) -> Iterator[tuple[str, Any]]:
         for number, row in enumerate(self.split_rows(self.path), 1):
             yield self.record(number, row)
 
@@ -76,14 +78,14 @@ class MDSFile:
         for start, end in pairwise(offsets.tolist()):
             yield data[start:end]
 
-    def record(self, number: int, row: bytes) -> tuple[str, dict[str, Any]]:
+    def record(self, number: int, row: bytes) -> tuple[str, dict[str, Any] | BadRecord]:
         origin = f"{self.path}, row {number}"
         # The lengths of the cells of no fixed size come first.
         start = 4 * sum(size is None for _, _, size in self.columns)
         given = iter(struct.unpack(f"<{start // 4}I", row[:start].ljust(start, b"\0")))
         sizes = [next(given) if size is None else size for _, _, size in self.columns]
         if start + sum(sizes) != len(row):
-            raise RelitError(f"{origin}: is corrupt: its cells do not add up to its length")
+            return origin, BadRecord(origin, "is corrupt: its cells do not add up to its length")
         record = {}
         for (name, encoding, _), size in zip(self.columns, sizes, strict=True):
             decode = decoder(encoding)
@@ -91,9 +93,8 @@ class MDSFile:
             try:
                 record[name] = decode(row[start : start + size])
             except Exception as error:  # NumPy, json and Pillow each have their own.
-                raise RelitError(
-                    f"{origin}: the column {name!r} is not valid {encoding}: {one_line(error)}"
-                ) from error
+                cause = f"the column {name!r} is not valid {encoding}: {one_line(error)}"
+                return origin, BadRecord(origin, cause)
             start += size
         return origin, record
 
@@ -107,8 +108,8 @@ class MDSFile:
                 raise self._corrupt(f"its {name} hash differs")
         return data
 
-    def _corrupt(self, cause: str) -> RelitError:
-        return RelitError(
+    def _corrupt(self, cause: str) -> ReadError:
+        return ReadError(
             f"{self.path}: is corrupt or does not match {self.index}: {cause}; copy it again"
         )
 
@@ -122,7 +123,7 @@ def find_data(location: str | Path, suffixes: Collection[str]) -> list[str | MDS
         if loose := [file for file in files if ".mds" in Path(file).suffixes]:
             raise RelitError(f"{loose[0]}: no {_INDEX} describes it; give the folder that has one")
         return list(find_files(location, suffixes))
-    rest = [file for file in files if not file.startswith(folders)]
+    rest = [file for file in files if not _lies_in(file, folders)]
     others = [file for file in rest if format_suffix(file) in suffixes]
     if skipped := sorted(set(rest) - set(others)):
         logger.warning(
@@ -146,13 +147,19 @@ def _index_for_http(location: str) -> str:
     return location + _INDEX if is_folder else location
 
 
-def _indexed(files: list[str]) -> tuple[list[MDSFile], tuple[str, ...]]:
+def _indexed(files: list[str]) -> tuple[list[MDSFile], set[str]]:
     """The shards of the topmost indexes, and their folders. A merged index covers those below."""
     found: dict[str, list[MDSFile]] = {}
     for index in sorted((file for file in files if file.rpartition("/")[2] == _INDEX), key=len):
-        if not index.startswith(tuple(found)) and (shards := _read_index(index)) is not None:
+        if not _lies_in(index, found) and (shards := _read_index(index)) is not None:
             found[index.removesuffix(_INDEX)] = shards
-    return [shard for folder in sorted(found) for shard in found[folder]], tuple(found)
+    return [shard for folder in sorted(found) for shard in found[folder]], set(found)
+
+
+def _lies_in(path: str, folders: Collection[str]) -> bool:
+    """Each folder ends in a slash, or is "" for the working directory."""
+    ends = (0, *(at + 1 for at, character in enumerate(path) if character == "/"))
+    return any(path[:end] in folders for end in ends)
 
 
 def _content(path: str) -> bytes:
@@ -172,7 +179,7 @@ def _read_index(index: str) -> list[MDSFile] | None:
         return [_shard(index, entry) for entry in described["shards"]]
     except RelitError:
         raise
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise RelitError(f"{index}: is not a valid MDS index: {error!r}") from error
 
 
@@ -181,7 +188,9 @@ def _shard(index: str, entry: dict[str, Any]) -> MDSFile:
         raise RelitError(f"{index}: lists shards in the format {entry['format']!r}, not 'mds'")
     described = (entry[f"column_{key}"] for key in ("names", "encodings", "sizes"))
     columns = tuple(zip(*described, strict=True))
-    for name, encoding, _ in columns:
+    for name, encoding, size in columns:
+        if not (isinstance(name, str) and (size is None or (type(size) is int and size >= 0))):
+            raise ValueError(f"the column {name!r} of size {size!r}")
         if encoding == "pkl":
             raise RelitError(
                 f"{index}: the column {name!r} is pickled, and reading it could run any code; "
@@ -201,8 +210,8 @@ def _shard(index: str, entry: dict[str, Any]) -> MDSFile:
                 f"{', '.join(_COMPRESSIONS)}; write the shards again with zstd"
             )
     stored = zipped if compression else raw
-    for name in {*stored["hashes"], *raw["hashes"]}:
-        if name not in {*hashlib.algorithms_guaranteed, *xxhash.algorithms_available}:
+    for name in {*stored["hashes"].keys(), *raw["hashes"].keys()}:
+        if name not in _HASHES:
             raise RelitError(f"{index}: names the unknown hash {name!r}")
     if not (int(entry["samples"]) >= 0 and stored["bytes"] >= 0 and raw["bytes"] >= 0):
         raise ValueError("a negative size")

@@ -1,145 +1,170 @@
 """A source's shards and their row counts: from indexes, footers, or one remembered pass."""
 
-import time
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from relit.runtime import atomic
-from relit.runtime.errors import RelitError
 from relit.runtime.log import log
+from relit.runtime.progress import Progress, advanced
 from relit.runtime.seeds import digest
 
-from ..pipeline.cache import Cache, Interrupted
+from ..interruption import between_pieces, interruptible
+from ..sources.faults import BadRecord, ReadError
 from ..sources.files import file_signature, format_suffix, is_url
-from ..sources.formats import reader_of
+from ..sources.formats import is_json_lines, reader_of
 from ..sources.hub import names_hub_dataset
 from ..sources.mds import MDSFile
+from ..sources.naming import ReadOptions
 from ..sources.own_files import OwnFiles
 from ..sources.reading import Items, find_pieces, source_signature
 from ..sources.transfer import fetched, retried, stored_size
-from . import shards
+from . import shard_formats
 from .shard_cache import ShardCache
-from .shards import DirectShard, Format, Shard, StoredShard
+from .shard_formats import FAULT, Format
+from .shards import VERSION, DirectShard, Shard, StoredShard
 
 # Requests wait on the network; local files would only contend for the interpreter.
 _REQUESTS_AT_ONCE = 8
-_SECONDS_BETWEEN_REPORTS = 30
 
 
 @dataclass
-class Surveyor:
-    wanted: Mapping[str, str]
-    cache: Cache
+class ShardCounter:
+    """Finds a source's shards, and remembers in `folder` the counts that took a pass."""
+
+    options: ReadOptions
+    folder: Path
+    signalled: Callable[[], bool]
     shard_cache: ShardCache
 
     def shards(self, source: Any, name: str) -> list[Shard]:
         if isinstance(source, OwnFiles):
             if source.one_record_each:
                 return [_one_record_per_file(source)]
-            counted = (self._counted(group, shards.Own(source.read)) for group in source.groups)
-            return _with_progress(counted, len(source.groups), name)
+            own = partial(self._counted, own=shard_formats.Own(source.read))
+            return self._each(own, source.groups, name)
         if names_hub_dataset(source):
             log.warning(
                 f"{source} is downloaded whole; to stream it, give its files, "
                 "as in hf://datasets/OWNER/NAME/data/train-*.parquet"
             )
-        pieces = list(find_pieces(source, self.wanted, name))
+        pieces = list(find_pieces(source, self.options, name))
         indexes = {piece.index for piece in pieces if isinstance(piece, MDSFile)}
         shard = partial(self._shard, {index: _signature(index) for index in indexes})
-        if not any(isinstance(piece, str) and is_url(piece) for piece in pieces):
-            return _with_progress(map(shard, pieces), len(pieces), name)
+        is_remote = any(isinstance(piece, str) and is_url(piece) for piece in pieces)
+        return self._each(shard, pieces, name, is_remote)
+
+    def _each(
+        self, make: Callable[[Any], Shard], pieces: Sequence[Any], name: str, in_threads: bool = False
+    ) -> list[Shard]:
+        progress = Progress(f"counting the rows of the {name} data: shard", len(pieces))
+
+        def watched(piece: Any) -> Shard:
+            with interruptible(self.signalled, progress):
+                return make(piece)
+
+        if not in_threads:
+            return list(progress.over(map(watched, pieces)))
         with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-            return _with_progress(pool.map(shard, pieces), len(pieces), name)
+            return list(progress.over(pool.map(watched, pieces)))
 
     def _shard(self, index_signatures: dict[str, str], piece: str | MDSFile | Items) -> Shard:
         if isinstance(piece, Items):
-            mark = source_signature(piece.items, name=piece.name)[:16]
-            return DirectShard({piece.name: mark}, mark, len(piece.items), partial(_item, piece))
+            content = source_signature(piece.items, name=piece.name)[:16]
+            return DirectShard({piece.name: content}, content, len(piece.items), piece.record)
         if isinstance(piece, str):
-            reader_of(piece)  # Refuses an unknown format before anything is downloaded.
+            reader_of(piece, self.options)  # An unknown format is refused before any download.
             return self._counted([piece])
         # One request per remote shard would delay every start, so the index answers for them.
         signature = index_signatures[piece.index] if is_url(piece.path) else _signature(piece.path)
-        mark = digest([piece.rows, piece.columns, piece.raw])
-        key = digest([shards.VERSION, signature, mark])
-        size, marks = piece.raw["bytes"], {piece.path: mark}
-        return StoredShard([piece.path], marks, key, piece.rows, size, shards.MDS(piece))
+        content = digest([piece.rows, piece.columns, piece.raw])
+        key, size = digest([VERSION, signature, content]), piece.raw["bytes"]
+        hashes = {piece.path: content}
+        return StoredShard([piece.path], hashes, key, piece.rows, size, shard_formats.MDS(piece))
 
     def _counted(self, paths: list[str], own: Format | None = None) -> StoredShard:
-        wanted = list(self.wanted.values())
-        key = digest([shards.VERSION, list(map(_signature, paths)), wanted, own is None])
-        remembered = self.cache.folder / "shards" / f"{key}.json"
-        if not remembered.exists():
-            if self.cache.should_stop():
-                raise Interrupted
-            atomic.write_json(remembered, self._survey(paths, key, own))
-        kind, rows, size, marks = atomic.read_json(remembered)
+        options = self.options
+        reading = [options.expected, options.numbered, options.quoting, own is None]
+        key = digest([VERSION, list(map(_signature, paths)), reading])
+        remembered = self.folder / f"{key}.json"
+        try:
+            kind, rows, size, hashes, fault = atomic.read_json(remembered)
+        except (FileNotFoundError, ValueError):  # An entry that was cut short is made again.
+            between_pieces()
+            kind, rows, size, hashes, fault = found = self._count(paths, key, own)
+            atomic.write_json(remembered, found)
+            advanced(cached=True)
         if not rows:
             log.warning(f"{paths[0]}: holds no records")
-        marks = dict(zip(paths, marks, strict=True))
-        return StoredShard(paths, marks, key, rows, size, own or self._format(kind))
+        by_path = dict(zip(paths, hashes, strict=True))
+        first_fault = BadRecord(paths[0] + fault[0], fault[1]) if fault else None
+        return StoredShard(paths, by_path, key, rows, size, own or self._format(kind), first_fault)
 
-    def _survey(self, paths: list[str], key: str, own: Format | None) -> list[Any]:
-        """The shard's kind, rows and size, and each file's mark."""
+    def _count(self, paths: list[str], key: str, own: Format | None) -> list[Any]:
+        """The shard's kind, rows and size, each file's hash, and the first fault that was seen."""
         first = paths[0]
         sizes = {path: retried(path, partial(stored_size, path)) for path in paths}
         if not own and sizes[first] and first.partition("?")[0].lower().endswith(".parquet"):
-            rows, size, mark = retried(first, partial(shards.footer_survey, first))
-            return ["footer", rows, size, [mark]]
+            rows, size, content = retried(first, partial(shard_formats.read_footer, first))
+            return ["footer", rows, size, [content], None]
 
         def is_whole(local: str) -> None:
             if sizes[local] not in (None, stored_size(local)):
-                raise RelitError(f"{local}: the download does not have its {sizes[local]:,} bytes")
+                raise ReadError(f"{local}: the download does not have its {sizes[local]:,} bytes")
 
         with self.shard_cache.scratch(key) as scratch:
             copies = [fetched(path, scratch, is_whole) for path in paths]
-            kind = (
-                "own" if own else {".parquet": "parquet", ".txt": "text"}.get(format_suffix(first))
-            )
-            kind = kind or ("json lines" if shards.is_json_lines(copies[0]) else "parsed")
-            rows = sum(map(len, (own or self._format(kind)).batches(copies)))
+            kind = "own" if own else self._kind(copies[0])
+            shard_format = own or self._format(kind)
+            rows, fault = 0, None
+            for batch in shard_format.batches(copies):
+                rows += len(batch)
+                fault = fault or _first_fault(shard_format, batch)
             size = sum(stored_size(copy) or 0 for copy in copies)
-            return [kind, rows, size, list(map(shards.content_mark, copies))]
+            return [kind, rows, size, list(map(shard_formats.hash_content, copies)), fault]
+
+    def _kind(self, path: str) -> str:
+        if format_suffix(path) == ".parquet":
+            return "parquet"
+        if format_suffix(path) == ".txt" and not self.options.numbered:
+            return "text"
+        return "json lines" if is_json_lines(path) else "parsed"
 
     def _format(self, kind: str) -> Format:
         if kind == "parsed":
-            return shards.Parsed(list(self.wanted.values()))
+            return shard_formats.Parsed(self.options)
         if kind in ("text", "json lines"):
-            return shards.Lines(is_json=kind != "text")
-        return shards.Parquet(by_footer=kind == "footer")
+            return shard_formats.Lines(is_json=kind != "text")
+        return shard_formats.Parquet(by_footer=kind == "footer")
 
 
-def _with_progress(counted: Iterator[Shard], total: int, name: str) -> list[Shard]:
-    done: list[Shard] = []
-    reported = time.monotonic()
-    for shard in counted:
-        done.append(shard)
-        if time.monotonic() - reported >= _SECONDS_BETWEEN_REPORTS:
-            rows, reported = sum(one.rows for one in done), time.monotonic()
-            log.info(f"{name}: counted {rows:,} rows in {len(done):,} of {total:,} shards")
-    return done
-
-
-def _item(source: Items, row: int) -> tuple[str, Any]:
-    return f"{source.name}, item {row + 1}", source.items[row]
+def _first_fault(shard_format: Format, batch: pa.RecordBatch) -> tuple[str, str] | None:
+    """The place within its file, and the cause, of the batch's first bad record."""
+    if FAULT not in batch.schema.names or batch[FAULT].null_count == len(batch):
+        return None
+    row = batch[FAULT].is_valid().to_pylist().index(True)
+    place, bad = shard_format.reader("", pa.Table.from_batches([batch]))(row)
+    return place, bad.cause
 
 
 def _one_record_per_file(own: OwnFiles) -> DirectShard:
-    """Such files are too many to mark one by one, so their names and local sizes stand for all."""
+    """Such files are too many to hash one by one, so their names and local sizes stand for all."""
     paths = [group[0] for group in own.groups]
-    mark = digest([[_basename(path), is_url(path) or stored_size(path)] for path in paths])
+    content = digest([[_basename(path), is_url(path) or stored_size(path)] for path in paths])
     folder = paths[0].rpartition("/")[0] or "."
-    return DirectShard({folder: mark}, mark, len(paths), partial(_only_record, own))
+    return DirectShard({folder: content}, content, len(paths), partial(_only_record, own))
 
 
 def _only_record(own: OwnFiles, row: int) -> tuple[str, Any]:
     group = own.groups[row]
     origin, record = retried(group[0], lambda: next(own.read(group)))
-    return origin, shards.Ready(record)
+    return origin, record if isinstance(record, BadRecord) else shard_formats.Ready(record)
 
 
 def _signature(path: str) -> str:
@@ -147,14 +172,18 @@ def _signature(path: str) -> str:
 
 
 def shard_changes(before: Mapping[str, str], now: Mapping[str, str]) -> Iterator[str]:
-    """Name what differs between two manifests' marks by path. Moving the files changes nothing."""
+    """Name what differs between two manifests' hashes by path. Moving the files changes nothing."""
     gone = Counter(before.values()) - Counter(now.values())
     new = Counter(now.values()) - Counter(before.values())
-    arrivals = [path for path, mark in now.items() if new[mark] and before.get(path) != mark]
-    for path in (path for path, mark in before.items() if gone[mark] and now.get(path) != mark):
-        namesakes = (other for other in arrivals if _basename(other) == _basename(path))
-        if successor := path if path in arrivals else next(namesakes, None):
-            arrivals.remove(successor)
+    arrivals = {path: None for path, one in now.items() if new[one] and before.get(path) != one}
+    namesakes: dict[str, deque[str]] = defaultdict(deque)
+    for path in arrivals:
+        if path not in before:
+            namesakes[_basename(path)].append(path)
+    for path in (path for path, one in before.items() if gone[one] and now.get(path) != one):
+        if path in arrivals or namesakes[_basename(path)]:
+            successor = path if path in arrivals else namesakes[_basename(path)].popleft()
+            del arrivals[successor]
             yield f"{successor} has changed"
         else:
             yield f"{path} is missing"

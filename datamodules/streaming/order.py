@@ -24,7 +24,7 @@ class Share:
 
     shard: Shard
     count: int
-    # Gives their numbers, unless they are all of the shard's. Called only when they are due.
+    # This gives their numbers, unless they are all of the shard's. It is called when they are due.
     choose: Callable[[], np.ndarray] | None = None
 
     def rows(self) -> Sequence[int]:
@@ -32,7 +32,7 @@ class Share:
         return range(self.count) if self.choose is None else self.choose().data
 
 
-class Window:
+class ShuffleWindow:
     """A few shards whose rows are shuffled together."""
 
     def __init__(self, shares: list[Share], following: list[Share], seed: int | None) -> None:
@@ -60,18 +60,18 @@ class _Pass:
         cuts = [len(shares) * number // count for number in range(count + 1)]
         self._groups = [shares[start:end] for start, end in pairwise(cuts)] + [[]]
         self._starts = [0, *accumulate(sum(s.count for s in group) for group in self._groups)]
-        self._current: tuple[int, Window] | None = None
+        self._current: tuple[int, ShuffleWindow] | None = None
 
-    def __getitem__(self, position: int) -> tuple[Window, int]:
+    def __getitem__(self, position: int) -> tuple[ShuffleWindow, int]:
         number = bisect_right(self._starts, position) - 1
         if self._current is None or self._current[0] != number:
             seed = None if self.seed is None else derive(self.seed, "window", number)
-            self._current = number, Window(self._groups[number], self._groups[number + 1], seed)
+            self._current = number, ShuffleWindow(self._groups[number], self._groups[number + 1], seed)
         return self._current[1], position - self._starts[number]
 
 
 @dataclass(frozen=True)
-class Plan:
+class StreamPlan:
     """All that decides the order, besides the epoch."""
 
     sources: list[list[Share]]
@@ -81,6 +81,8 @@ class Plan:
     # With these the sources cycle, each at its own pace and on across epochs.
     weights: Sequence[Fraction] = (Fraction(1),)
     epoch_size: int | None = None
+    # A mixture's sources have names, by which messages tell them apart.
+    names: Sequence[str | None] = (None,)
 
     def __len__(self) -> int:
         return self.epoch_size or sum(share.count for share in self.sources[0])
@@ -89,27 +91,32 @@ class Plan:
 class Order:
     """Looks positions up in a plan. What it remembers only saves time."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: StreamPlan) -> None:
         self._plan, self._length = plan, len(plan)
-        self._sizes = [sum(share.count for share in shares) for shares in plan.sources]
+        self.sizes = [sum(share.count for share in shares) for shares in plan.sources]
         self._passes: dict[int, tuple[int, _Pass]] = {}
         self._block: tuple[int, list[int], list[int]] = (-1, [], [])
 
-    def locate(self, epoch: int, position: int) -> tuple[int, Window, int]:
+    def locate(self, epoch: int, position: int) -> tuple[int, ShuffleWindow, int]:
         """The source, its window, and the position within that."""
-        source, draw = 0, epoch * self._length + position
-        if len(self._sizes) > 1:
-            offset = position % _MIXED_AT_ONCE
-            if self._block[0] != draw - offset:
-                size = min(_MIXED_AT_ONCE, self._length - (position - offset))
-                self._block = draw - offset, *self._mix(draw - offset, size)
-            source, draw = self._block[1][offset], self._block[2][offset]
-        number, position = divmod(draw, self._sizes[source])
+        source, draw = self.draw(epoch, position)
+        number, position = divmod(draw, self.sizes[source])
         if source not in self._passes or self._passes[source][0] != number:
             plan = self._plan
             seed = None if plan.seed is None else derive(plan.seed, "pass", source, number)
             self._passes[source] = number, _Pass(plan.sources[source], plan.window, seed)
         return source, *self._passes[source][1][position]
+
+    def draw(self, epoch: int, position: int) -> tuple[int, int]:
+        """The position's source, and how many records the run has drawn from it before."""
+        source, draw = 0, epoch * self._length + position
+        if len(self.sizes) > 1:
+            offset = position % _MIXED_AT_ONCE
+            if self._block[0] != draw - offset:
+                size = min(_MIXED_AT_ONCE, self._length - (position - offset))
+                self._block = draw - offset, *self._mix(draw - offset, size)
+            source, draw = self._block[1][offset], self._block[2][offset]
+        return source, draw
 
     def _mix(self, start: int, size: int) -> tuple[list[int], list[int]]:
         """For each record from the run's `start`th on: its source, and that source's draw."""

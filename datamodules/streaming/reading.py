@@ -5,19 +5,21 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..sources.reading import Naming
-from .order import Order, Plan, Share, Window
+from ..sources.faults import BadRecord
+from ..sources.naming import Naming
+from .order import Order, Share, ShuffleWindow, StreamPlan
 from .shard_cache import ShardCache, in_background
-from .shards import Ready, Rows, Shard
+from .shard_formats import Ready, RowReader
+from .shards import Shard
 
-Record = tuple[str, dict[str, Any]]
+Record = tuple[str, dict[str, Any] | BadRecord]
 
 
 @dataclass(frozen=True)
 class Stream:
     """A split's records, as a description that is cheap to send to workers."""
 
-    plan: Plan
+    plan: StreamPlan
     naming: Naming
     cache: ShardCache
 
@@ -36,27 +38,27 @@ def scan(share: Share, naming: Naming, cache: ShardCache) -> Iterator[Record]:
     rows = share.shard.open(cache)
     assert rows is not None
     for row in share.rows():
-        yield _named(naming, *rows(row))
+        yield _named(naming, share.shard, *rows(row))
 
 
-def _named(naming: Naming, origin: str, raw: Any) -> Record:
-    return origin, raw if isinstance(raw, Ready) else naming.record(origin, raw)
+def _named(naming: Naming, shard: Shard, origin: str, raw: Any) -> Record:
+    return origin, raw if isinstance(raw, Ready) else naming.record(origin, raw, shard.path)
 
 
 class _Held:
     """The open shards of one window and the next. Dropping it lets the cache evict them."""
 
-    def __init__(self, window: Window, cache: ShardCache, previous: "_Held | None") -> None:
+    def __init__(self, window: ShuffleWindow, cache: ShardCache, previous: "_Held | None") -> None:
         self.window, self._cache = window, cache
         self._due = window.shards + window.following
-        self._open: dict[Shard, Rows] = {}
+        self._open: dict[Shard, RowReader] = {}
         if previous is not None:
             self._open = {shard: rows for shard in self._due if (rows := previous._open.get(shard))}
             previous.release()
         if len(self._open) < len(self._due):
             in_background(self._fetch_ahead)
 
-    def rows(self, shard: Shard) -> Rows:
+    def rows(self, shard: Shard) -> RowReader:
         if shard not in self._open:
             rows = shard.open(self._cache)
             assert rows is not None
@@ -89,7 +91,7 @@ class Reader:
         if held is None or held.window is not window:
             held = self._held[source] = _Held(window, self.cache, held)
         shard, row = window[offset]
-        return _named(self._naming, *held.rows(shard)(row))
+        return _named(self._naming, shard, *held.rows(shard)(row))
 
     def close(self) -> None:
         for held in self._held.values():

@@ -13,13 +13,14 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO
 
 import pyarrow as pa
 
 from relit.runtime.errors import RelitError
+
+from .shard_space import Space, lock
 
 # Given a scratch folder, yields a shard's rows.
 Unpack = Callable[[Path], Iterator[pa.RecordBatch]]
@@ -56,8 +57,13 @@ def default_folder() -> Path:
 class ShardCache:
     folder: Path
     limit: int  # bytes
-    # Shards that this object added although those in use left no room.
+    # This counts the shards that this object added although those in use left no room.
     overruns: int = 0
+    _space: Space = field(init=False)
+    _swept: bool = field(default=False, init=False)
+
+    def __post_init__(self) -> None:
+        self._space = Space(self.folder, self.limit)
 
     def open(self, key: str, unpack: Unpack, rows: int, size: int, ahead: bool) -> pa.Table | None:
         """Map the entry `key`, making it if need be. If `ahead`, only where there is room."""
@@ -68,32 +74,31 @@ class ShardCache:
             # Another process may have made it while this one waited.
             if (table := _if_whole(entry, rows)) is not None:
                 return table
-            largest = max((size for _, size, _ in self._entries()), default=0)
-            if not self._make_room(max(size, largest)) and ahead:
+            self._sweep_once()
+            if not self._space.make_room(size) and ahead:
                 return None
             made = scratch / "entry"
             _write(made, unpack(scratch))
             table = _mapped(made)
-            made.replace(entry)
-        self.overruns += not self._make_room(0)
+            self.overruns += not self._space.add(made, entry)
         return table
 
     @contextmanager
     def scratch(self, key: str, wait: bool = True) -> Iterator[Path]:
         """An empty folder for the one process that is working on `key`."""
         # Keys share 4,096 lock files, as a lock file can never be deleted safely.
-        lock, scratch = self.folder / "locks" / key[:3], self.folder / f"{key}.partial"
+        lock_path, scratch = self.folder / "locks" / key[:3], self.folder / f"{key}.partial"
         with self._naming_the_folder(), ExitStack() as stack:
-            lock.parent.mkdir(parents=True, exist_ok=True)
-            file = stack.enter_context(lock.open("ab"))
-            _lock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            lock_path.parent.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context(lock_path.open("ab"))
+            lock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             try:
                 shutil.rmtree(scratch, ignore_errors=True)
                 scratch.mkdir()
                 yield scratch
             finally:
                 shutil.rmtree(scratch, ignore_errors=True)
-                _lock(file, fcntl.LOCK_UN)  # Closing is not enough if the process has forked.
+                lock(file, fcntl.LOCK_UN)  # Closing is not enough if the process has forked.
 
     @contextmanager
     def _naming_the_folder(self) -> Iterator[None]:
@@ -107,43 +112,13 @@ class ShardCache:
                 "set shard_cache_dir to another folder, or lower shard_cache_gb"
             ) from error
 
-    def _entries(self) -> list[tuple[int, int, Path]]:
-        """Time of last use, size and path; the stalest first."""
-        entries = []
-        for path in self.folder.glob("*.arrow"):
-            with suppress(FileNotFoundError):
-                status = path.stat()
-                entries.append((status.st_mtime_ns, status.st_size, path))
-        return sorted(entries)
-
-    def _make_room(self, needed: int) -> bool:
-        for leftover in self.folder.glob("*.partial"):  # Of a killed process, if its lock is free.
-            with suppress(BlockingIOError), self.scratch(leftover.stem, wait=False):
-                pass
-        entries = self._entries()
-        excess = sum(size for _, size, _ in entries) + needed - self.limit
-        for _, size, path in entries:
-            if excess <= 0:
-                break
-            with suppress(BlockingIOError):
-                with suppress(FileNotFoundError), path.open("r+b") as file:
-                    _lock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    path.unlink()
-                excess -= size
-        return excess <= 0
-
-
-def _lock(file: IO[bytes], operation: int) -> None:
-    # flock, because POSIX locks do not keep apart the threads of one process.
-    try:
-        fcntl.flock(file, operation)
-    except BlockingIOError:
-        raise
-    except OSError as error:
-        raise RelitError(
-            f"{file.name}: cannot be locked: {error.strerror}; "
-            "set shard_cache_dir to a folder on the node's own disk"
-        ) from error
+    def _sweep_once(self) -> None:
+        """Remove the scratch folders of killed processes, which are those whose locks are free."""
+        if not self._swept:
+            self._swept = True
+            for leftover in self.folder.glob("*.partial"):
+                with suppress(BlockingIOError), self.scratch(leftover.stem, wait=False):
+                    pass
 
 
 def _write(path: Path, batches: Iterator[pa.RecordBatch]) -> None:
@@ -161,7 +136,7 @@ def _write(path: Path, batches: Iterator[pa.RecordBatch]) -> None:
 
 def _mapped(path: Path) -> pa.Table:
     with path.open("rb") as file:
-        _lock(file, fcntl.LOCK_SH)  # The mapping keeps it until the table is dropped.
+        lock(file, fcntl.LOCK_SH)  # The mapping keeps it until the table is dropped.
         os.utime(file.fileno())
         content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     return pa.ipc.open_stream(pa.py_buffer(content)).read_all()

@@ -3,15 +3,16 @@
 import copy
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Self
 
 from lightning import LightningDataModule
 from torch.utils.data import default_collate
 
 from relit.models.loading import TokenizerSource, load_tokenizer
+from relit.run.directory import RunDirectory
 from relit.runtime import ranks
 from relit.runtime.advice import NoValidationData, hide_needless_advice
 from relit.runtime.deprecation import link_renamed
@@ -19,13 +20,20 @@ from relit.runtime.errors import RelitError
 from relit.runtime.log import log
 from relit.tasks.handshake import DataInfo, MeetsData, ModelInfo, WatchesSignals
 
+from .interruption import Interrupted
 from .loader import ResumableLoader, may_reorder
-from .pipeline.batching import TaskBatcher
-from .pipeline.cache import Cache, Interrupted, default_folder
+from .pipeline.batching import LoadedBatcher
+from .pipeline.cache import Cache, default_folder
 from .pipeline.description import DataOptions, Task
+from .pipeline.loader import SplitLoader
 from .pipeline.notes import Notes
 from .pipeline.order import longest_first
+from .pipeline.policy import Policy
 from .pipeline.preparation import Preparation, Prepared
+from .pipeline.skipped import SkippedRecords, count_listed
+from .searching import search_split
+from .sources.faults import BadRecord
+from .streaming.batching import StreamBatcher
 from .streaming.loader import StreamLoader
 from .streaming.preparation import StreamPreparation, check_options
 
@@ -67,7 +75,11 @@ class BaseDataModule(LightningDataModule):
         predict: Data to predict, which needs no labels.
         val_fraction: The share of `train` held out for validation, in place of `val`.
         test_fraction: The share of `train` held out for testing, in place of `test`.
-        columns: Maps a field to its name in your data, as in {context: passage}.
+        columns: Maps a field to its name in your data, as in {context: passage}; to its number
+            from 0, for tables with no header; or to a list of columns.
+        quoting: csv if a table's double quotes enclose cells, or none if they are plain text. By
+            default the file decides.
+        bad_records: stop, or skip to leave them out and list them in the run's skipped.jsonl.
         batch_size: Training examples per device and micro-batch.
         eval_batch_size: The same outside training; `batch_size` by default.
         num_workers: Processes per rank that prepare batches. It does not affect the result.
@@ -90,7 +102,9 @@ class BaseDataModule(LightningDataModule):
     _: KW_ONLY
     val_fraction: float = 0.0
     test_fraction: float = 0.0
-    columns: dict[str, str] | None = None
+    columns: dict[str, int | str | list[int | str]] | None = None
+    quoting: Literal["csv", "none"] | None = None
+    bad_records: Literal["stop", "skip"] = "stop"
     batch_size: int = 16
     eval_batch_size: int | None = None
     num_workers: int = 0
@@ -128,7 +142,10 @@ class BaseDataModule(LightningDataModule):
         for name, least in (("batch_size", 1), ("eval_batch_size", 1), ("num_workers", 0)):
             if getattr(self, name) is not None and getattr(self, name) < least:
                 raise RelitError(f"{name} must be at least {least}, not {getattr(self, name)}")
+        if self.bad_records not in (Policy.STOP, Policy.SKIP):
+            raise RelitError(f"bad_records is stop or skip, not {self.bad_records!r}")
         check_options(self._options, self.streaming)
+        self._skipped = SkippedRecords()
         self._stream_notes = Notes()
         self.model_info = ModelInfo()
         self._tokenizer: Any = None
@@ -155,6 +172,11 @@ class BaseDataModule(LightningDataModule):
             log.info(f"{split}: {len(prepared[split].dataset):,} {unit}")
             for note, count in (+prepared[split].notes).items():
                 log.warning(f"{self._options.label(split)}: {note}: {count:,}")
+            if bad := prepared[split].bad:
+                label = self._options.label(split)
+                log.warning(f"{label}: bad records were skipped: {len(bad):,}, such as {bad[0]}")
+        for split in prepared:
+            self._skipped.start(split, prepared[split].bad)
         self._prepared |= prepared
         if module := self.attached_module():
             module._meet_data(self.data_info())
@@ -162,6 +184,22 @@ class BaseDataModule(LightningDataModule):
     def teardown(self, stage: str) -> None:
         if self.streaming:
             self._stream_notes.report(self._options.label)
+        if self.bad_records == Policy.SKIP:
+            shared = self._skipped.share()
+            self._write_skipped(stage)
+            ranks.gathered(None)  # Every rank reads its counts from the file.
+            self._skipped.finish(shared, {s: self._options.label(s) for s in self._splits(stage)})
+
+    def state_dict(self) -> dict[str, Any]:
+        """The bad records that training has met. Lightning asks all ranks, at each checkpoint."""
+        if self.bad_records == Policy.SKIP:
+            self._skipped.share()
+            if self.trainer is not None and self.trainer.state.fn == "fit":
+                self._write_skipped("fit")
+        return {"skipped": state} if (state := self._skipped.state()) else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._skipped.restore(state_dict.get("skipped", []))
 
     def train_dataloader(self) -> ResumableLoader:
         return self._loader("train")
@@ -183,25 +221,32 @@ class BaseDataModule(LightningDataModule):
             split: train, val, test or predict.
             limit: How many examples; in a stream, records.
         """
-        if split not in (splits := _SPLITS_OF_STAGE[None]):
-            raise RelitError(f"split is one of {', '.join(splits)}, not {split!r}")
         if limit < 1:
             raise RelitError(f"limit must be at least 1, not {limit}")
         if isinstance(model, str):
             raise RelitError(
                 f"show_batch takes the module first; write show_batch(split={model!r})"
             )
-        # The copy has no trainer, so that looking changes nothing about a later fit.
-        view = copy.copy(self)
-        view._prepared, view._stream_notes = {}, Notes()
+        view = self._view(model, split)
         view.batch_size = view.eval_batch_size = limit
-        view.num_workers = 0
-        module = self.attached_module() if model is None else model
-        if isinstance(module, MeetsData):
-            view.model_info = module.model_info()
         batches: Any = iter(view._loader(split))
         with closing(batches):
             return view._preview(next(batches))
+
+    def find_bad_records(
+        self, split: str = "train", sample: int | None = None, *, model: Any = None
+    ) -> list[BadRecord]:
+        """All of a split's bad records, each with its `origin` and `cause`. It fills the cache.
+
+        Args:
+            split: train, val, test or predict.
+            sample: Read only so many records of a stream, and transform only so many examples.
+            model: The module whose tokenizer and sizes apply; by default the one last run with.
+        """
+        view = self._view(model, split)
+        view.bad_records = Policy.LIST  # type: ignore[assignment]
+        view._begin_preparing(interruptible=False)
+        return search_split(view._configure, view._preparation, split, sample)
 
     def attached_module(self) -> MeetsData | None:
         """The relit module that the trainer runs with this data, if there is one."""
@@ -236,19 +281,38 @@ class BaseDataModule(LightningDataModule):
     def _has(self, split: str) -> bool:
         return self._options.source(split) is not None
 
+    def _splits(self, stage: str | None) -> list[str]:
+        return [split for split in _SPLITS_OF_STAGE[stage] if self._has(split)]
+
+    def _view(self, model: Any, split: str) -> Self:
+        """A copy with no trainer, so that looking at the data changes nothing about a later fit."""
+        if split not in (splits := _SPLITS_OF_STAGE[None]):
+            raise RelitError(f"split is one of {', '.join(splits)}, not {split!r}")
+        if not self._has(split):
+            raise RelitError(f"there is no {split} data; set data.{split}")
+        view = copy.copy(self)
+        view._prepared, view._stream_notes, view._skipped = {}, Notes(), SkippedRecords()
+        view.num_workers = 0
+        module = self.attached_module() if model is None else model
+        if isinstance(module, MeetsData):
+            view.model_info = module.model_info()
+        return view
+
     def _prepare(self, stage: str | None, interruptible: bool) -> dict[str, Prepared]:
-        splits = _SPLITS_OF_STAGE[stage]
-        if stage is not None and not self._has(splits[0]):
-            raise RelitError(f"there is no {splits[0]} data; set data.{splits[0]}")
+        if stage is not None and not self._has(first := _SPLITS_OF_STAGE[stage][0]):
+            raise RelitError(f"there is no {first} data; set data.{first}")
+        self._begin_preparing(interruptible)
+        self._configure()
+        preparation = self._preparation()
+        return {split: preparation.examples(split) for split in self._splits(stage)}
+
+    def _begin_preparing(self, interruptible: bool) -> None:
         self._watchers = self._signal_watchers() if interruptible else []
         for watcher in self._watchers:
             watcher._watch()
         if module := self.attached_module():
             self.model_info = module.model_info()
         self._tokenizer = self._choose_tokenizer()
-        self._configure()
-        preparation = self._preparation()
-        return {split: preparation.examples(split) for split in splits if self._has(split)}
 
     def _choose_tokenizer(self) -> Any:
         if self.tokenizer is None:
@@ -272,18 +336,17 @@ class BaseDataModule(LightningDataModule):
         prepared, task = self._prepared[split], self._task()
         size = self.batch_size if split == "train" else self.eval_batch_size or self.batch_size
         options: dict[str, Any] = {"seed": self.seed, "num_workers": self.num_workers}
-        loader: ResumableLoader
-        if self.streaming:
-            loader = StreamLoader(
-                prepared.dataset, size, task, split, self._stream_notes, **options
-            )
-        else:
-            options |= {"shuffle": split == "train", "collate_fn": self.collator}
-            loader = ResumableLoader(prepared.dataset, size, **options)
-            if task.count is not None:
-                loader._batcher = TaskBatcher(prepared.dataset, task, split, self.seed)
-            if task.sort_column and self.attached_module() and may_reorder(self.trainer, split):
-                loader._fixed_order = longest_first(prepared.dataset.data[task.sort_column])
+        dataset, policy = prepared.dataset, self._options.policy
+        if task.count is None and not self.streaming:  # The user's data set is taken as it is.
+            collate = partial(_collate_plainly, self.collator or default_collate)
+            task = replace(task, collate=collate, transform=None)
+        work = dataset, task, split, self.seed, policy, self._options.label(split)
+        batcher = partial(StreamBatcher if self.streaming else LoadedBatcher, *work)
+        kind = StreamLoader if self.streaming else SplitLoader
+        loader = kind(dataset, size, batcher, split, self._stream_notes, self._skipped, **options)
+        sortable = task.sort_column and not self.streaming and self.attached_module()
+        if sortable and may_reorder(self.trainer, split):
+            loader._fixed_order = longest_first(dataset.data[task.sort_column])
         loader._identity = prepared.identity
         if split == "train" and "val" in self._prepared:
             # Best scores and early stopping carry over, so they must stay comparable.
@@ -291,6 +354,17 @@ class BaseDataModule(LightningDataModule):
         loader._for_training = split == "train"  # A callback may read the others at any moment.
         loader._follow(self.trainer)
         return loader
+
+    def _write_skipped(self, stage: str) -> None:
+        trainer = self.trainer
+        if trainer and trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            sources = {split: self._options.location(split) for split in self._splits(stage)}
+            self._skipped.write(RunDirectory(trainer.default_root_dir), sources, stage == "fit")
+
+    def _skipped_count(self, run: RunDirectory, split: str) -> dict[str, int]:
+        """For the run's results."""
+        count = count_listed(run, split, self._options.location(split))
+        return {"skipped_records": count} if count or self.bad_records == Policy.SKIP else {}
 
     def _signal_watchers(self) -> list[WatchesSignals]:
         callbacks = getattr(self.trainer, "callbacks", [])

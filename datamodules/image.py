@@ -1,6 +1,7 @@
 """Photos, cropped and masked for `PixelMAEModule`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,10 +22,12 @@ from relit.tasks.screenshots import in_channels_of
 from . import preview
 from .pipeline.checking import required
 from .pixels.patch_batches import collate_patches
-from .pixels.stored_images import IMAGE_COLUMNS, load_image, located, stored_image, without_repeat
+from .pixels.stored_images import IMAGE_COLUMNS, load_image, located, stored_image
 from .sources.files import find_files, format_suffix, list_files
 from .sources.hub import load_named_dataset
+from .sources.naming import Columns, ReadOptions
 from .sources.own_files import OwnFiles
+from .sources.reading import read_source
 from .task import TaskDataModule
 
 _SUFFIXES = (
@@ -40,6 +43,7 @@ _SUFFIXES = (
     ".ppm",
     ".pgm",
 )
+_TABLES_OPENED = 8
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -58,7 +62,8 @@ class ImageDataModule(TaskDataModule):
     flip: float = 0.5
     eval_crop: float = 0.875
 
-    record_fields = ("image",)
+    # `file_name` is the column of the metadata files in datasets' image folders.
+    record_fields = path_fields = ("image", "file_name")
 
     def configure_task(self, records: Callable[[str], Any]) -> None:
         default = PixelMAEConfig(image_height=224, image_width=224, text_decoder=False)
@@ -76,7 +81,7 @@ class ImageDataModule(TaskDataModule):
             self._crop(Image.new("RGB", (8, 8)), np.random.default_rng(0), split)
 
     def locate_source(self, source: Any, split: str) -> Any:
-        if locations := _image_locations(source, split):
+        if locations := _image_locations(source, split, self.columns):
             groups = [[path] for path in find_files(locations, _SUFFIXES)]
             return OwnFiles(groups, _file_records, one_record_each=True)
         if isinstance(source, str | Path):
@@ -92,12 +97,10 @@ class ImageDataModule(TaskDataModule):
 
     def parse_record(self, record: dict[str, Any], labelled: bool) -> dict[str, Any]:
         if record.keys() != {"file"}:
-            return stored_image(required(record, "image"))
-        try:
-            # Only the origin holds the path, so that a folder may move between restarts.
-            return stored_image(record["file"]) | {"image_path": None}
-        except RelitError as error:
-            raise without_repeat(error, located(record["file"])) from None
+            has_only_a_name = record.get("image") is None and record.get("file_name")
+            return stored_image(required(record, "file_name" if has_only_a_name else "image"))
+        # Only the origin holds the path, so that a folder may move between restarts.
+        return stored_image(record["file"]) | {"image_path": None}
 
     def example_settings(self) -> dict[str, Any]:
         names = ("mask_ratio", "flip", "eval_crop")
@@ -138,15 +141,40 @@ def _file_records(paths: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     return ((located(path), {"file": path}) for path in paths)
 
 
-def _image_locations(source: Any, split: str) -> list[Path | str]:
+def _image_locations(source: Any, split: str, columns: Columns | None) -> list[Path | str]:
     """The source's places if they hold image files, rather than records."""
     places = source if isinstance(source, list | tuple) else [source]
     if not all(isinstance(place, str | Path) for place in places):
         return []
     if any(load_named_dataset(place, split) is not None for place in places):
         return []
-    files = (file for place in places for file in list_files(place, None)[0])
-    return list(places) if any(format_suffix(file) in _SUFFIXES for file in files) else []
+    files = [file for place in places for file in list_files(place, None)[0]]
+    picture = next((file for file in files if format_suffix(file) in _SUFFIXES), None)
+    if picture is None:
+        return []
+    tables = (file for file in files if format_suffix(file) not in _SUFFIXES)
+    if table := _holds_images(tables, columns):
+        raise RelitError(
+            f"the {split} data mixes image files, such as {picture}, with files of records, such "
+            f"as {table}; give a glob or a file that picks one kind"
+        )
+    return list(places)
+
+
+def _holds_images(files: Iterable[str], columns: Columns | None) -> str | None:
+    """A file that is image data in its own right, unlike the pictures' labels or metadata."""
+    options = ReadOptions(["image"], {"image": (columns or {}).get("image", "image")})
+    tables = []
+    for file in files:
+        if format_suffix(file) == ".parquet" or ".mds" in Path(file).suffixes:
+            return file
+        if format_suffix(file) in (".jsonl", ".ndjson", ".csv", ".tsv"):
+            tables += [] if Path(file).name.startswith("metadata.") else [file]
+    for file in tables[:_TABLES_OPENED]:
+        with suppress(RelitError, StopIteration):  # A table with no such column is refused.
+            if isinstance(next(read_source([file], options, ""))[1], dict):
+                return file
+    return None
 
 
 def _undecoded(dataset: Any) -> Any:

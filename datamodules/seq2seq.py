@@ -15,6 +15,7 @@ from relit.tasks.pairs import IGNORED, PairFormat, Tokens, measured
 
 from . import preview
 from .pipeline.padding import padded
+from .sources.naming import ReadOptions
 from .sources.own_files import OwnFiles
 from .task import TaskDataModule
 from .text import pair_records
@@ -52,6 +53,7 @@ class Seq2SeqDataModule(TaskDataModule):
 
     record_fields = ("source", "target", "true_labels", "translation")
     label_fields = ("target", "true_labels")
+    list_fields = ("true_labels",)
     group_field = "source"
     sort_column = "source_ids"
 
@@ -70,7 +72,8 @@ class Seq2SeqDataModule(TaskDataModule):
         self._format.check(tokenizer)
 
     def locate_source(self, source: Any, split: str) -> Any:
-        files = pair_records.parallel_files(source, split)
+        numbered = ReadOptions(self.record_fields, self.columns or {}).numbered
+        files = pair_records.parallel_files(source, split, numbered)
         return OwnFiles([files], pair_records.read_parallel) if files else source
 
     def parse_settings(self) -> dict[str, Any]:

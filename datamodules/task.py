@@ -27,11 +27,14 @@ class TaskDataModule(BaseDataModule):
 
     A subclass names its `record_fields`, and defines `count_targets` and most often
     `encode_records`. Its own options are dataclass fields. The hooks stand below in the order in
-    which data passes through them; `split` is "train", "val", "test" or "predict".
+    which data passes through them; `split` is "train", "val", "test" or "predict". A RelitError
+    from parsing, encoding or transforming marks its record as bad; see `bad_records`.
 
     Attributes:
         record_fields: The fields of a record. `columns` can take them from other names.
         label_fields: Those of them that data to predict may lack.
+        list_fields: Those that keep several `columns` as a list. Other fields join them.
+        path_fields: Those that may name a file, relative to the file that holds the record.
         unique_field: No two parsed records of a split may agree in this field.
         group_field: Parsed records that agree in this field stay on one side of a split.
         sort_column: Evaluation batches examples by the length of this list, longest first.
@@ -40,6 +43,8 @@ class TaskDataModule(BaseDataModule):
 
     record_fields: ClassVar[tuple[str, ...]] = ()
     label_fields: ClassVar[tuple[str, ...]] = ()
+    list_fields: ClassVar[tuple[str, ...]] = ()
+    path_fields: ClassVar[tuple[str, ...]] = ()
     unique_field: ClassVar[str | None] = None
     group_field: ClassVar[str | None] = None
     sort_column: ClassVar[str | None] = None
@@ -165,6 +170,8 @@ class TaskDataModule(BaseDataModule):
             code_key=self._code_key(),
             fields=tuple(self.record_fields),
             label_fields=tuple(self.label_fields),
+            list_fields=tuple(self.list_fields),
+            path_fields=tuple(self.path_fields),
             unique_field=self.unique_field,
             group_field=self.group_field,
             sort_column=self.sort_column,

@@ -1,30 +1,29 @@
 """Checking records as they are read, and the fields that several tasks share."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
-from itertools import islice
 from numbers import Integral
 from typing import Any
 
 import pyarrow as pa
 
 from relit.runtime.errors import RelitError
-from relit.runtime.seeds import derive, digest
+from relit.runtime.seeds import derive
 
 from ..sources import limits
-from .cache import Part
+from ..sources.class_labels import Unlabelled
+from ..sources.faults import BadRecord, blamed_on
 
-PART_SIZE = 10_000
-# Beside a task's own columns: where the record came from, and what it is split by.
+# These stand beside a task's own columns: where the record came from, and what it is split by.
 BOOKKEEPING = pa.schema({"origin": pa.string(), "group": pa.uint64()})
 
 
 class Skipped(RelitError):
-    """Raised by `parse_record` for a record to leave out. Each is named, and all are counted."""
+    """Raised by `parse_record` to leave a record out. All are counted, and any cause is shown."""
 
-    def __init__(self, counted_as: str, cause: str) -> None:
+    def __init__(self, counted_as: str, cause: str = "") -> None:
         super().__init__(counted_as, cause)
         self.counted_as, self.cause = counted_as, cause
 
@@ -32,20 +31,28 @@ class Skipped(RelitError):
         return self.cause
 
 
+Row = dict[str, Any]
+# This is what becomes of a record. None stands for a blank one.
+Outcome = Row | BadRecord | Skipped | None
+Encode = Callable[[list[Row], str, Counter[str]], Iterable[Row]]
+
+
 def required(record: Mapping[str, Any], name: str) -> Any:
-    if record.get(name) is None:
+    if (value := record.get(name)) is None:
         present = ", ".join(str(key) for key in record if record[key] is not None) or "none"
         raise RelitError(
             f"the field {name!r} is missing (it has: {present}); `columns` can rename a field"
         )
-    return record[name]
+    if isinstance(value, Unlabelled):
+        raise Skipped("records without a label, which a ClassLabel marks with -1, were skipped")
+    return value
 
 
 def as_text(value: Any, name: str, allow_blank: bool = False) -> str:
     """`value` as text. Whole numbers pass, as JSON writers leave ids and years unquoted."""
-    if isinstance(value, Integral) and not isinstance(value, bool):
-        return str(value)
     if not isinstance(value, str):
+        if isinstance(value, Integral) and not isinstance(value, bool):
+            return str(value)
         raise RelitError(f"{name} must be text, not {value!r:.60}")
     if len(value) > limits.RECORD:
         raise limits.too_long(name, limits.RECORD)
@@ -59,6 +66,8 @@ def as_text(value: Any, name: str, allow_blank: bool = False) -> str:
 
 
 def text_field(record: Mapping[str, Any], name: str, allow_blank: bool = False) -> str:
+    if allow_blank and record.get(name, "") is None:  # pandas saves an empty text as null.
+        return ""
     return as_text(required(record, name), f"the field {name!r}", allow_blank)
 
 
@@ -71,64 +80,56 @@ def list_from_cell(value: Any) -> Any:
 
 
 def checked(
-    records: Iterable[tuple[str, dict[str, Any]]],
-    parse: Callable[[dict[str, Any]], dict[str, Any] | None],
+    records: Iterable[tuple[str, Row | BadRecord]],
+    parse: Callable[[Row], Row | None],
     unique: str | None,
     group_by: str | None,
-) -> Iterator[dict[str, Any] | Skipped | None]:
-    """Parse each record, naming its origin in any error. None stands for a blank record."""
+) -> Iterator[Outcome]:
+    """Parse each record. One that `parse` refuses, or that repeats a `unique` value, is bad."""
     first_seen: dict[Any, str] = {}
-    for origin, record in records:
+    for number, (origin, record) in enumerate(records):
         try:
-            row = parse(record)
+            row: Outcome = record if isinstance(record, BadRecord) else parse(record)
         except Skipped as skipped:
-            yield Skipped(skipped.counted_as, f"{origin}: {skipped}")
-            continue
+            row = Skipped(skipped.counted_as, skipped.cause and f"{origin}: {skipped}")
         except RelitError as error:
-            raise RelitError(f"{origin}: {error}") from None
-        if row is not None:
+            row = blamed_on(origin, error)
+        if row is None or isinstance(row, RelitError):
+            yield row
+            continue
+        row = with_number(row, unique, number)
+        if unique is not None and row[unique] in first_seen:
+            earlier = first_seen[row[unique]]
+            yield BadRecord(origin, f"duplicate {unique} {row[unique]!r}, first used at {earlier}")
+        else:
             if unique is not None:
-                if row[unique] in first_seen:
-                    raise RelitError(
-                        f"{origin}: duplicate {unique} {row[unique]!r}, "
-                        f"first used at {first_seen[row[unique]]}"
-                    )
                 first_seen[row[unique]] = origin
-            row = row | {"origin": origin, "group": derive(row[group_by]) if group_by else 0}
-        yield row
+            yield row | {"origin": origin, "group": derive(row[group_by]) if group_by else 0}
+
+
+def with_number(row: Row, unique: str | None, number: int) -> Row:
+    """A record that has no id goes by its number in the source, from 0."""
+    return row | {unique: str(number)} if unique is not None and row[unique] is None else row
+
+
+def count_skipped(outcome: Skipped | None, notes: Counter[str]) -> None:
+    notes["blank records were skipped" if outcome is None else outcome.counted_as] += 1
+    if outcome is not None and outcome.cause:
+        notes[f"skipped {outcome}"] += 1
+
+
+def encoded_alone(
+    encode: Encode, record: Row, split: str, notes: Counter[str]
+) -> list[Row] | BadRecord:
+    """A record's examples. A bad record leaves nothing in `notes`."""
+    own: Counter[str] = Counter()
+    try:
+        examples = list(encode([record], split, own))
+    except RelitError as error:
+        return blamed_on(record["origin"], error)
+    notes.update(own)
+    return examples
 
 
 def with_bookkeeping(schema: pa.Schema | None) -> pa.Schema | None:
     return None if schema is None else pa.schema([*schema, *BOOKKEEPING])
-
-
-def in_parts(
-    rows: Iterator[dict[str, Any] | Skipped | None], label: str
-) -> Iterator[Callable[[], Part]]:
-    any_kept, skipped = False, None
-    while chunk := list(islice(rows, PART_SIZE)):
-        any_kept |= any(isinstance(row, dict) for row in chunk)
-        skipped = skipped or next((row for row in chunk if isinstance(row, Skipped)), None)
-        yield partial(_part, chunk)
-    if not any_kept:
-        why = f"; {skipped.counted_as}, such as {skipped}" if skipped else ""
-        raise RelitError(f"{label} has no records{why}")
-
-
-def kept(chunk: list[dict[str, Any] | Skipped | None]) -> Part:
-    """The rows that `checked` gave, and counts of the records that gave none."""
-    part = Part([row for row in chunk if isinstance(row, dict)])
-    part.notes["blank records were skipped"] = chunk.count(None)
-    for row in chunk:
-        if isinstance(row, Skipped):
-            part.notes.update([row.counted_as, f"skipped {row}"])
-    return part
-
-
-def _part(chunk: list[dict[str, Any] | Skipped | None]) -> Part:
-    part = kept(chunk)
-    # The origin is left out so that data may move between restarts, and a classifier's
-    # `record_id` because it is only copied to the predictions.
-    rows = ({k: v for k, v in row.items() if k != "record_id"} for row in part.rows)
-    part.fingerprint = digest([row | {"origin": None} for row in rows])
-    return part

@@ -1,8 +1,7 @@
 """All that the pipeline knows of a DataModule: where its data lies, and what its task does."""
 
 import os
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
@@ -11,10 +10,12 @@ import numpy as np
 import pyarrow as pa
 
 from ..sources.files import file_signature
+from ..sources.formats import Records
+from ..sources.naming import Columns, Quoting, ReadOptions
 from ..sources.own_files import OwnFiles
-from ..sources.reading import read_records, source_signature
-
-Row = dict[str, Any]
+from ..sources.reading import read_source, source_signature
+from .checking import Encode, Row
+from .policy import Policy
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,9 @@ class DataOptions:
     predict: Any
     val_fraction: float
     test_fraction: float
-    columns: dict[str, str] | None
+    columns: Columns | None
+    quoting: Quoting | None
+    bad_records: str
     seed: int
     mixture: dict[str, float] | None
     epoch_size: int | None
@@ -39,16 +42,23 @@ class DataOptions:
     def of(cls, data: object) -> Self:
         return cls(**{field.name: getattr(data, field.name) for field in fields(cls)})
 
+    @property
+    def policy(self) -> Policy:
+        return Policy(self.bad_records)
+
     def fraction(self, split: str) -> float:
         return getattr(self, f"{split}_fraction", 0.0)
 
     def source(self, split: str) -> Any:
         return getattr(self, "train" if self.fraction(split) else split)
 
-    def label(self, split: str) -> str:
+    def location(self, split: str) -> str | None:
         source = self.source(split)
-        named = isinstance(source, str | os.PathLike)
-        return f"the {split} data in {source}" if named else f"the {split} data"
+        return str(source) if isinstance(source, str | os.PathLike) else None
+
+    def label(self, split: str) -> str:
+        location = self.location(split)
+        return f"the {split} data" if location is None else f"the {split} data in {location}"
 
 
 def _as_given(source: Any, split: str) -> Any:
@@ -70,6 +80,8 @@ class Task:
     code_key: str = ""
     fields: tuple[str, ...] = ()
     label_fields: tuple[str, ...] = ()
+    list_fields: tuple[str, ...] = ()
+    path_fields: tuple[str, ...] = ()
     unique_field: str | None = None
     group_field: str | None = None
     sort_column: str | None = None
@@ -77,7 +89,7 @@ class Task:
     parse: Callable[[Row, bool], Row | None] | None = None
     parse_settings: Callable[[], dict[str, Any]] = dict
     record_schema: pa.Schema | None = None
-    encode: Callable[[list[Row], str, Counter[str]], Iterable[Row]] | None = None
+    encode: Encode | None = None
     example_settings: Callable[[], dict[str, Any]] = dict
     example_schema: Callable[[str], pa.Schema | None] | None = None
     transform: Callable[[Any, np.random.Generator, str], Any] | None = None
@@ -87,17 +99,21 @@ class Task:
         parse, labelled = self.parse, split != "predict"
         return lambda record: record if parse is None else parse(record, labelled)
 
-    def optional_fields(self, split: str) -> tuple[str, ...]:
-        return self.label_fields if split == "predict" else ()
+    def read_options(self, options: DataOptions, split: str) -> ReadOptions:
+        return ReadOptions(
+            self.fields,
+            options.columns or {},
+            options.quoting,
+            optional=self.label_fields if split == "predict" else (),
+            list_fields=self.list_fields,
+            path_fields=self.path_fields,
+        )
 
-    def records(self, located: Any, options: DataOptions, split: str) -> Iterator[tuple[str, Row]]:
+    def records(self, located: Any, options: DataOptions, split: str) -> Records:
         """(origin, record) for each record of what `locate` gave."""
         if isinstance(located, OwnFiles):
             return (record for group in located.groups for record in located.read(group))
-        optional = self.optional_fields(split)
-        return read_records(
-            located, fields=self.fields, columns=options.columns, name=split, optional=optional
-        )
+        return read_source(located, self.read_options(options, split), split)
 
 
 def located_signature(located: Any, split: str) -> Any:

@@ -2,9 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,10 +13,14 @@ from relit.runtime.errors import RelitError
 from relit.runtime.progress import Progress
 from relit.runtime.seeds import digest
 
+from ..interruption import interruptible
+from ..sources.faults import BadRecord
 from ..splits import split_indices, split_subsets
-from .cache import Cache, Part
-from .checking import PART_SIZE, checked, in_parts, with_bookkeeping
+from .cache import Cache
+from .checking import checked, with_bookkeeping
 from .description import DataOptions, Task, located_signature
+from .encoding import example_parts
+from .parts import in_parts
 
 CARVED = ("train", "val", "test")
 
@@ -26,109 +28,132 @@ CARVED = ("train", "val", "test")
 @dataclass
 class Prepared:
     dataset: Any
-    # Equal for equal content and settings, wherever the files lie.
+    # The identity is equal for equal content and settings, wherever the files lie.
     identity: dict[str, Any] = field(default_factory=dict)
     notes: Counter[str] = field(default_factory=Counter)
+    bad: list[BadRecord] = field(default_factory=list)
+    # Records that were split by fraction keep the whole cached table, and their rows in it.
+    carved_from: tuple[Any, np.ndarray] | None = None
+
+
+class NothingLeft(RelitError):
+    """All of a split's records are bad. Only `find_bad_records` lets it come so far."""
+
+    def __init__(self, split: str, bad: list[BadRecord]) -> None:
+        super().__init__(f"the {split} data has only bad records, such as {bad[0]}")
+        self.split, self.bad = split, bad
 
 
 class Preparation:
     def __init__(self, options: DataOptions, task: Task, cache: Cache) -> None:
-        self._options = options
-        self._task = task
+        self.options = options
+        self.task = task
         self._cache = cache
         self._records: dict[str, Prepared] = {}
 
     def records(self, split: str) -> Prepared:
         if split not in self._records:
-            if split == "train" or self._options.fraction(split):
+            if split == "train" or self.options.fraction(split):
                 self._records |= self._carve(self._read("train"))
             else:
                 self._records[split] = self._read(split)
         return self._records[split]
 
     def examples(self, split: str) -> Prepared:
-        task, records = self._task, self.records(split)
+        task, records = self.task, self.records(split)
         identity = records.identity | task.example_settings()
         if task.encode is None:
-            return Prepared(records.dataset, identity, records.notes)
+            return replace(records, identity=identity)
         tokenizer, schema = task.tokenizer, task.example_schema and task.example_schema(split)
         key = [task.name, task.code_key, split, identity, tokenizer and tokenizer_key(tokenizer)]
         if "record_id" in records.dataset.column_names:  # The identity leaves them out.
             key.append(records.dataset._fingerprint)
-        table = self._cache.table(key, schema, self._parts(records.dataset, split))
+        label, policy = self.options.label(split), self.options.policy
+        progress = Progress(f"tokenising {label}: record", len(records.dataset))
+        whole, rows = records.carved_from or (records.dataset, None)
+        with interruptible(self._cache.signalled, progress):
+            parts = example_parts(whole, rows, task.encode, split, policy, progress)
+            table = self._cache.table(key, schema, parts)
+        # The cache holds row numbers, since the same examples serve data that has moved.
+        origins = whole.data["origin"]
+        bad = records.bad + [BadRecord(origins[row].as_py(), cause) for row, cause in table.bad]
+        if table.bad:
+            self._judge(split, bad, len(records.dataset) - len(table.bad))
         if len(table.dataset) == 0:
-            raise RelitError(f"{self._options.label(split)} gives no examples")
+            raise RelitError(f"{label} gives no examples")
         if tokenizer is not None:
             identity["vocabulary"] = digest(tokenizer.get_vocab())
-        return Prepared(table.dataset, identity, records.notes + table.notes)
+        return Prepared(table.dataset, identity, records.notes + table.notes, bad)
 
-    def _parts(self, records: Any, split: str) -> Iterator[Callable[[], Part]]:
-        progress = Progress(f"tokenising {self._options.label(split)}: record", len(records))
-
-        def make(start: int) -> Part:
-            progress.skip_to(start)
-            part = self._encode(records, start, split)
-            progress.advance(min(PART_SIZE, len(records) - start))
-            return part
-
-        return (partial(make, start) for start in range(0, len(records), PART_SIZE))
-
-    def _encode(self, records: Any, start: int, split: str) -> Part:
-        notes: Counter[str] = Counter()
-        rows = records.with_format("arrow")[start : start + PART_SIZE].to_pylist()
-        assert self._task.encode is not None
-        return Part(list(self._task.encode(rows, split, notes)), notes)
+    def _judge(self, split: str, bad: list[BadRecord], good: int) -> None:
+        """A cached table may have been built under another policy, so each opening asks again."""
+        if bad:
+            policy, label = self.options.policy, self.options.label(split)
+            policy.admit(bad[0])
+            policy.refuse_mostly_bad(label, len(bad), len(bad) + good, bad[0])
+            if not good:
+                raise NothingLeft(split, bad)
 
     def _read(self, split: str) -> Prepared:
-        options, task, label = self._options, self._task, self._options.label(split)
+        options, task, label = self.options, self.task, self.options.label(split)
         if task.parse is None:
-            return Prepared(self._dataset_as_given(split))
+            return self._as_given(split)
         located = task.locate(getattr(options, split), split)
-        settings = versions.plain([options.columns, task.parse_settings()])
+        settings = versions.plain([options.columns, options.quoting, task.parse_settings()])
         key = [task.name, task.code_key, split, located_signature(located, split), settings]
-        read = Progress(f"reading {label}: record").over(task.records(located, options, split))
-        rows = checked(read, task.parser(split), task.unique_field, task.group_field)
-        table = self._cache.table(key, with_bookkeeping(task.record_schema), in_parts(rows, label))
-        return Prepared(table.dataset, {"content": table.fingerprint}, table.notes)
+        progress = Progress(f"reading {label}: record")
+        read = progress.over(task.records(located, options, split))
+        outcomes = checked(read, task.parser(split), task.unique_field, task.group_field)
+        with interruptible(self._cache.signalled, progress):
+            parts = in_parts(outcomes, label, options.policy)
+            table = self._cache.table(key, with_bookkeeping(task.record_schema), parts)
+        bad = [BadRecord(*pair) for pair in table.bad]
+        self._judge(split, bad, len(table.dataset))
+        return Prepared(table.dataset, {"content": table.fingerprint}, table.notes, bad)
 
-    def _dataset_as_given(self, split: str) -> Any:
-        dataset, label = getattr(self._options, split), self._options.label(split)
+    def _as_given(self, split: str) -> Prepared:
+        dataset, label = getattr(self.options, split), self.options.label(split)
+        bad: list[BadRecord] = []
         if isinstance(dataset, str | os.PathLike):
-            dataset = [record for _, record in self._task.records(dataset, self._options, split)]
+            records = [record for _, record in self.task.records(dataset, self.options, split)]
+            bad = [record for record in records if isinstance(record, BadRecord)]
+            dataset = [record for record in records if not isinstance(record, BadRecord)]
+            self._judge(split, bad, len(dataset))
         if not hasattr(dataset, "__len__"):
             raise RelitError(f"{label} is not a map-style data set")
         if len(dataset) == 0:
             raise RelitError(f"{label} has no records")
-        return dataset
+        return Prepared(dataset, bad=bad)
 
     def _carve(self, whole: Prepared) -> dict[str, Prepared]:
         """Split the training source by `val_fraction` and `test_fraction`."""
-        options, group_field = self._options, self._task.group_field
+        options, group_field = self.options, self.task.group_field
         fractions = [options.val_fraction, options.test_fraction]
         if not any(fractions):
             return {"train": whole}
-        subsets: Iterable[Any]
         if group_field is None:
             unit, count = "records", len(whole.dataset)
             subsets = split_subsets(whole.dataset, fractions, options.seed)
+            rows = split_indices(count, fractions, options.seed)
         else:
             groups, group_of = np.unique(whole.dataset.data["group"], return_inverse=True)
             unit, count = f"different values of {group_field!r}", len(groups)
-            subsets = (
-                whole.dataset.select(np.flatnonzero(np.isin(group_of, chosen)))
-                for chosen in split_indices(count, fractions, options.seed)
-            )
+            chosen = split_indices(count, fractions, options.seed)
+            rows = [np.flatnonzero(np.isin(group_of, some)) for some in chosen]
+            subsets = list(map(whole.dataset.select, rows))
         identity = whole.identity | {
             "seed": options.seed,
             "val_fraction": options.val_fraction,
             "test_fraction": options.test_fraction,
         }
         carved = {}
-        for split, subset in zip(CARVED, subsets, strict=True):
+        for split, subset, own in zip(CARVED, subsets, rows, strict=True):
             if split == "train":
-                carved[split] = Prepared(subset, identity, whole.notes)
+                carved[split] = Prepared(
+                    subset, identity, whole.notes, whole.bad, (whole.dataset, own)
+                )
             elif len(subset):
-                carved[split] = Prepared(subset, identity)
+                carved[split] = Prepared(subset, identity, carved_from=(whole.dataset, own))
             elif options.fraction(split):
                 raise RelitError(
                     f"{split}_fraction {options.fraction(split)} leaves the {split} set empty: "

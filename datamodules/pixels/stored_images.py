@@ -10,7 +10,6 @@ from typing import Any
 import pyarrow as pa
 from PIL import Image
 
-from relit.runtime.errors import RelitError
 from relit.tasks.photos import check_pixels, open_image, pixel_limit
 
 from ..sources.files import is_url, open_file
@@ -63,8 +62,3 @@ def _check(data: bytes, name: str | None) -> None:
         suspect = True
     if suspect:
         open_image(data, name)
-
-
-def without_repeat(error: RelitError, path: str) -> RelitError:
-    """For an error about the file that is the record's origin, which the reader will put first."""
-    return RelitError(str(error).removeprefix(f"{path}: "))

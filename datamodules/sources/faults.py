@@ -19,7 +19,7 @@ class BadRecord(RelitError):
 
 
 class ReadError(RelitError):
-    """A file is missing, unreachable or damaged. A later try may succeed, so it is never skipped."""
+    """A file is missing, unreachable or damaged. It is never skipped, as a retry may work."""
 
 
 def blamed_on(origin: str, error: RelitError) -> BadRecord:

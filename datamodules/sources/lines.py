@@ -10,6 +10,7 @@ from relit.runtime.log import log
 
 from ..interruption import between_pieces
 from . import limits
+from .faults import BadRecord
 from .files import format_suffix, open_file, unreadable
 
 _BLOCK = 2**20
@@ -90,8 +91,7 @@ def decoded(path: str, content: bytearray) -> str:
         return content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         number = error.object.count(b"\n", 0, error.start) + 1
-        cause = _not_utf8(error.object[error.start])
-        raise RelitError(f"{path}, line {number}: {cause}") from None
+        raise BadRecord(f"{path}, line {number}", _not_utf8(error.object[error.start])) from None
 
 
 def _not_utf8(byte: int) -> str:

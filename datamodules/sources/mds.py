@@ -38,7 +38,10 @@ logger = logging.getLogger("relit")
 
 _INDEX = "index.json"
 _COMPRESSIONS = {"zstd": "zstd", "gz": "gzip", "bz2": "bz2"}
-_HASHES = {*hashlib.algorithms_guaranteed, *xxhash.algorithms_available} - {"shake_128", "shake_256"}
+_HASHES = {*hashlib.algorithms_guaranteed, *xxhash.algorithms_available} - {
+    "shake_128",
+    "shake_256",
+}
 
 
 @dataclass(frozen=True)
@@ -179,7 +182,14 @@ def _read_index(index: str) -> list[MDSFile] | None:
         return [_shard(index, entry) for entry in described["shards"]]
     except RelitError:
         raise
-    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+    except (
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        OverflowError,
+        RecursionError,
+    ) as error:
         raise RelitError(f"{index}: is not a valid MDS index: {error!r}") from error
 
 

@@ -72,7 +72,7 @@ def read_records(
 
 
 def source_class_names(source: Source, options: ReadOptions, field: str, name: str) -> list[str]:
-    """The classes that a `ClassLabel` column names for `field`, going by the source's first file."""
+    """The classes that a `ClassLabel` column names for `field`, in the source's first file."""
     piece = next(find_pieces(source, options, name), None)
     columns: dict[str, list[str]] = {}
     if isinstance(piece, Items):

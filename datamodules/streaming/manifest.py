@@ -61,7 +61,11 @@ class ShardCounter:
         return self._each(shard, pieces, name, is_remote)
 
     def _each(
-        self, make: Callable[[Any], Shard], pieces: Sequence[Any], name: str, in_threads: bool = False
+        self,
+        make: Callable[[Any], Shard],
+        pieces: Sequence[Any],
+        name: str,
+        in_threads: bool = False,
     ) -> list[Shard]:
         progress = Progress(f"counting the rows of the {name} data: shard", len(pieces))
 

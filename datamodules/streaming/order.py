@@ -66,7 +66,10 @@ class _Pass:
         number = bisect_right(self._starts, position) - 1
         if self._current is None or self._current[0] != number:
             seed = None if self.seed is None else derive(self.seed, "window", number)
-            self._current = number, ShuffleWindow(self._groups[number], self._groups[number + 1], seed)
+            self._current = (
+                number,
+                ShuffleWindow(self._groups[number], self._groups[number + 1], seed),
+            )
         return self._current[1], position - self._starts[number]
 
 

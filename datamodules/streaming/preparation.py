@@ -1,5 +1,7 @@
 """From a DataModule's sources to its streams, with no record tokenised."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -9,17 +11,20 @@ import numpy as np
 from relit.run import versions
 from relit.runtime import atomic
 from relit.runtime.errors import RelitError
+from relit.runtime.progress import Progress, advanced
 from relit.runtime.seeds import digest
 
-from ..pipeline.cache import Cache, Interrupted
-from ..pipeline.checking import checked
+from ..interruption import between_pieces, interruptible
+from ..pipeline.cache import Cache
+from ..pipeline.checking import Outcome, checked
 from ..pipeline.description import DataOptions, Task
 from ..pipeline.preparation import CARVED, Preparation, Prepared
+from ..sources.faults import BadRecord
 from ..sources.files import is_http, is_url
-from ..sources.reading import Naming
+from ..sources.naming import Naming
 from . import shard_cache, splits
-from .manifest import Surveyor
-from .order import Plan, Share
+from .manifest import ShardCounter
+from .order import Share, StreamPlan
 from .reading import Stream, scan
 from .shards import Shard
 
@@ -51,41 +56,43 @@ class StreamPreparation(Preparation):
         given = options.shard_cache_dir
         folder = Path(given).expanduser() if given else shard_cache.default_folder()
         self._shard_cache = shard_cache.ShardCache(folder, int(options.shard_cache_gb * 10**9))
+        self._remembered = cache.folder / "shards"
         self._carved: list[splits.Carved] | None = None
 
     def records(self, split: str) -> Prepared:
         raise RelitError(
-            f"a stream needs a ready tokenizer, but {self._task.name} would build one from all "
+            f"a stream needs a ready tokenizer, but {self.task.name} would build one from all "
             f"of the {split} data; give the module `tokenizer`, or turn streaming off"
         )
 
     def examples(self, split: str) -> Prepared:
-        options, stream = self._options, self.stream(split)
-        shards = [[share.shard for share in shares] for shares in stream.plan.sources]
+        options, stream = self.options, self.stream(split)
+        hashes = [[s.shard.content_hashes for s in shares] for shares in stream.plan.sources]
         identity: dict[str, Any] = {
-            "manifest": digest([[list(s.marks.values()) for s in source] for source in shards]),
-            "shards": {p: mark for source in shards for s in source for p, mark in s.marks.items()},
+            "manifest": digest([[list(one.values()) for one in source] for source in hashes]),
+            "shards": {path: h for source in hashes for one in source for path, h in one.items()},
         }
         if split == "train":
             weights = stream.plan.weights
             identity |= {
                 # A stream is not hashed once parsed, so these stand for how it is read.
-                "columns": sorted(map(list, (options.columns or {}).items())),
-                **versions.plain(self._task.parse_settings()),
+                "columns": versions.plain(sorted((options.columns or {}).items())),
+                "quoting": options.quoting,
+                **versions.plain(self.task.parse_settings()),
                 "mixture": [float(weight / sum(weights)) for weight in weights],
                 "epoch_size": options.epoch_size,
             }
         if split == "train" or options.fraction(split):
             identity |= {name: getattr(options, name) for name in ("val_fraction", "test_fraction")}
-        if split != "train" and self._task.unique_field:
-            self._refuse_duplicates(stream, split, identity)
-        identity |= self._task.example_settings()
-        if self._task.tokenizer is not None:
-            identity["vocabulary"] = digest(self._task.tokenizer.get_vocab())
+        if split != "train" and self.task.unique_field:
+            stream = replace(stream, bad_by_position=self._duplicates(stream, split, identity))
+        identity |= self.task.example_settings()
+        if self.task.tokenizer is not None:
+            identity["vocabulary"] = digest(self.task.tokenizer.get_vocab())
         return Prepared(stream, identity)
 
     def stream(self, split: str) -> Stream:
-        options = self._options
+        options = self.options
         if split == "train" or options.fraction(split):
             side = CARVED.index(split)
             sources = [[shares[side] for shares in carved] for carved in self._training_sources()]
@@ -95,10 +102,11 @@ class StreamPreparation(Preparation):
             naming = self._naming(split)
         sources = [[share for share in shares if share.count] for shares in sources]
         if split != "train":
-            plan = Plan([[share for shares in sources for share in shares]])
+            plan = StreamPlan([[share for shares in sources for share in shares]])
         else:
-            weights = list(self._weights().values())
-            plan = Plan(sources, options.seed, options.shuffle_window, weights, options.epoch_size)
+            names, weights = zip(*self._weights().items(), strict=True)
+            window, size = options.shuffle_window, options.epoch_size
+            plan = StreamPlan(sources, options.seed, window, weights, size, names)
         if not all(plan.sources):
             cause = "lower the fractions" if split == "train" else f"raise {split}_fraction"
             raise RelitError(f"{options.label(split)} is empty once it is split; {cause}")
@@ -106,79 +114,90 @@ class StreamPreparation(Preparation):
 
     def _weights(self) -> dict[str | None, Fraction]:
         """By the source's name, sorted so that the order of a config's lines changes nothing."""
-        mixture = self._options.mixture
+        mixture = self.options.mixture
         if mixture is None:
             return {None: Fraction(1)}
         return {name: Fraction(str(mixture[name])) for name in sorted(mixture) if mixture[name]}
 
     def _training_sources(self) -> list[splits.Carved]:
         if self._carved is None:
-            train = self._options.train
+            train = self.options.train
             sources = [train if name is None else _within(train, name) for name in self._weights()]
             self._carved = [self._split(self._shards(source, "train")) for source in sources]
         return self._carved
 
     def _shards(self, source: Any, split: str) -> list[Shard]:
-        options = self._options
-        surveyor = Surveyor(self._naming(split).wanted, self._cache, self._shard_cache)
-        shards = surveyor.shards(self._task.locate(source, split), split)
+        options = self.options
+        reading = self.task.read_options(options, split)
+        counter = ShardCounter(reading, self._remembered, self._cache.signalled, self._shard_cache)
+        shards = counter.shards(self.task.locate(source, split), split)
+        for shard in shards:
+            if shard.first_fault is not None:
+                options.policy.admit(shard.first_fault)
         if not any(shard.rows for shard in shards):
             mixed = options.mixture and split == "train"
             raise RelitError(f"{source if mixed else options.label(split)} has no records")
         return shards
 
     def _naming(self, split: str) -> Naming:
-        options = self._options
-        return Naming(self._task.fields, options.columns, self._task.optional_fields(split))
+        return Naming(self.task.read_options(self.options, split))
 
     def _split(self, shards: list[Shard]) -> splits.Carved:
-        options = self._options
+        options = self.options
         fractions = [options.val_fraction, options.test_fraction]
-        if self._task.group_field is None or not any(fractions):
+        if self.task.group_field is None or not any(fractions):
             return splits.by_position(shards, fractions, options.seed)
-        return [splits.by_saved_sides(shard, self._sides(shard, fractions)) for shard in shards]
+        progress = Progress("splitting the train stream: record", sum(s.rows for s in shards))
+        with interruptible(self._cache.signalled, progress):
+            sides = [self._sides(shard, fractions, progress) for shard in shards]
+        return list(map(splits.by_saved_sides, shards, sides))
 
-    def _sides(self, shard: Shard, fractions: list[float]) -> Path:
+    def _sides(self, shard: Shard, fractions: list[float], progress: Progress) -> Path:
         """Read a shard once to see which group, and so which split, each record belongs to."""
-        options = self._options
-        settings = versions.plain(self._task.parse_settings())
-        key = [
-            self._task.name,
-            self._task.code_key,
-            shard.key,
-            options.columns,
-            settings,
-            fractions,
-            options.seed,
-        ]
-        path = self._cache.folder / "shards" / f"{digest(key)}.sides"
-        if not path.exists():
-            if self._cache.should_stop():
-                raise Interrupted
-            whole = Share(shard, shard.rows)
-            records = scan(whole, self._naming("train"), self._shard_cache)
-            rows = checked(records, self._task.parser("train"), None, self._task.group_field)
+        task, seed = self.task, self.options.seed
+        path = self._remembered / f"{self._key(shard.key, fractions)}.sides"
+        if not (path.exists() and path.stat().st_size == shard.rows):
+            records = scan(Share(shard, shard.rows), self._naming("train"), self._shard_cache)
+            outcomes = checked(records, task.parser("train"), None, task.group_field)
+            # A record with no group stays in the training stream, which deals with it in turn.
             sides = bytes(
-                splits.side_of(row["group"], fractions, options.seed)
-                if isinstance(row, dict)
-                else 0
-                for row in rows
+                splits.side_of(row["group"], fractions, seed) if isinstance(row, dict) else 0
+                for row in self._watched(outcomes, progress)
             )
-            with atomic.replacing(path) as unfinished:
-                unfinished.write_bytes(sides)
+            atomic.write_bytes(path, sides)
+            advanced(cached=True)
         return path
 
-    def _refuse_duplicates(self, stream: Stream, split: str, identity: dict[str, Any]) -> None:
-        """Predictions are filed by id, so outside training two records may not share one."""
-        options = self._options
-        key = [self._task.name, self._task.code_key, split, identity, options.columns, options.seed]
-        passed = self._cache.folder / "shards" / f"{digest(key)}.unique"
-        if not passed.exists():
-            parse = self._task.parser(split)
-            for _ in checked(stream.in_input_order(), parse, self._task.unique_field, None):
-                if self._cache.should_stop():
-                    raise Interrupted
-            atomic.write_text(passed, "")
+    def _duplicates(
+        self, stream: Stream, split: str, identity: dict[str, Any]
+    ) -> dict[int, BadRecord]:
+        """Predictions are filed by id, so outside training a record that repeats one is bad."""
+        task, path = self.task, self._remembered / f"{self._key(split, identity)}.unique"
+        try:
+            found = atomic.read_json(path)
+        except (FileNotFoundError, ValueError):
+            progress = Progress(f"checking the ids of the {split} stream: record", len(stream))
+            outcomes = checked(stream.in_input_order(), task.parser(split), task.unique_field, None)
+            with interruptible(self._cache.signalled, progress):
+                numbered = enumerate(self._watched(outcomes, progress))
+                found = [[at, r.origin, r.cause] for at, r in numbered if isinstance(r, BadRecord)]
+            atomic.write_json(path, found)
+        bad = {position: BadRecord(origin, cause) for position, origin, cause in found}
+        for record in bad.values():
+            self.options.policy.admit(record)
+        return bad
+
+    def _key(self, *what: Any) -> str:
+        options, task = self.options, self.task
+        reading = [options.columns, options.quoting, task.parse_settings()]
+        return digest([task.name, task.code_key, options.seed, versions.plain(reading), what])
+
+    def _watched(self, outcomes: Iterator[Outcome], progress: Progress) -> Iterator[Outcome]:
+        for outcome in progress.over(outcomes):
+            between_pieces()
+            if isinstance(outcome, BadRecord):
+                self.options.policy.admit(outcome)
+            yield outcome
 
 
 def _within(root: str | Path, name: str) -> str | Path:

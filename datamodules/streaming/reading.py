@@ -1,10 +1,11 @@
 """One process's view of a stream: the shards that it has open, and those it fetches ahead."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ..pipeline.skipped import Slot
 from ..sources.faults import BadRecord
 from ..sources.naming import Naming
 from .order import Order, Share, ShuffleWindow, StreamPlan
@@ -22,6 +23,8 @@ class Stream:
     plan: StreamPlan
     naming: Naming
     cache: ShardCache
+    # A record that repeats an id is bad only by comparison, so these are found beforehand.
+    bad_by_position: Mapping[int, BadRecord] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.plan)
@@ -82,16 +85,29 @@ class _Held:
 class Reader:
     def __init__(self, stream: Stream) -> None:
         self.cache = replace(stream.cache, overruns=0)
-        self._order, self._naming = Order(stream.plan), stream.naming
+        self._stream, self._order = stream, Order(stream.plan)
+        self._shard_numbers: dict[Shard, int] = {}
         self._held: dict[int, _Held] = {}
 
     def record(self, epoch: int, position: int) -> Record:
+        if bad := self._stream.bad_by_position.get(position):
+            return bad.origin, bad
         source, window, offset = self._order.locate(epoch, position)
         held = self._held.get(source)
         if held is None or held.window is not window:
             held = self._held[source] = _Held(window, self.cache, held)
         shard, row = window[offset]
-        return _named(self._naming, shard, *held.rows(shard)(row))
+        return _named(self._stream.naming, shard, *held.rows(shard)(row))
+
+    def slot(self, epoch: int, position: int) -> tuple[Slot, int, int]:
+        """Where a position's record lies, its source's size, and the draws from that so far."""
+        if not self._shard_numbers:
+            shares = (share for source in self._stream.plan.sources for share in source)
+            self._shard_numbers = {share.shard: number for number, share in enumerate(shares)}
+        source, window, offset = self._order.locate(epoch, position)
+        shard, row = window[offset]
+        drawn = self._order.draw(epoch, position)[1] + 1
+        return (source, self._shard_numbers[shard], row), self._order.sizes[source], drawn
 
     def close(self) -> None:
         for held in self._held.values():

@@ -49,7 +49,9 @@ class Space:
 
     @contextmanager
     def _usage(self) -> Iterator[_Usage]:
-        with os.fdopen(os.open(self.folder / "usage", os.O_RDWR | os.O_CREAT, 0o666), "r+b", 0) as file:
+        with os.fdopen(
+            os.open(self.folder / "usage", os.O_RDWR | os.O_CREAT, 0o666), "r+b", 0
+        ) as file:
             lock(file, fcntl.LOCK_EX)
             try:
                 stored = file.read()

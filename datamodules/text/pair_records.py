@@ -1,7 +1,7 @@
 """Pairs of a source and a target, from records or from parallel text files."""
 
 import ast
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
@@ -13,8 +13,10 @@ import pyarrow as pa
 from relit.runtime.errors import RelitError
 
 from ..pipeline.checking import as_text, required, text_field
-from ..sources.files import find_files, format_suffix, read_lines
-from ..sources.formats import SUFFIXES
+from ..sources.faults import BadRecord
+from ..sources.files import find_files, format_suffix
+from ..sources.formats import SUFFIXES, Records
+from ..sources.lines import encoding_fault, read_lines
 
 SCHEMA = pa.schema(
     {"source": pa.string(), "target": pa.string(), "references": pa.list_(pa.string())}
@@ -22,13 +24,19 @@ SCHEMA = pa.schema(
 _LAYOUT = "{source: FILE, target: FILE}"
 
 
-def parallel_files(given: Any, split: str) -> list[str] | None:
-    """The files of sources, of targets and of further references; None if `given` has records."""
+def parallel_files(given: Any, split: str, numbered: bool = False) -> list[str] | None:
+    """The files of sources, of targets and of further references; None if `given` has records.
+
+    With `numbered` columns, a `.txt` file is a table of records.
+    """
     if isinstance(given, str | Path) and Path(given).expanduser().is_file():
-        if format_suffix(str(given)) in set(SUFFIXES) - {".txt"}:
+        if format_suffix(str(given)) in set(SUFFIXES) - ({".txt"} if not numbered else set()):
             return None
         if split != "predict":
-            raise RelitError(f"{given} is not a file of records; for text, give {split}: {_LAYOUT}")
+            raise RelitError(
+                f"{given} is not a file of records; for text, give {split}: {_LAYOUT}, or for "
+                "tab-separated pairs in a .txt file, columns: {source: 0, target: 1}"
+            )
         given = {"source": given}
     # A DatasetDict is a mapping too, and has its own message.
     if not isinstance(given, Mapping) or hasattr(given, "save_to_disk"):
@@ -48,7 +56,7 @@ def parallel_files(given: Any, split: str) -> list[str] | None:
     return files
 
 
-def read_parallel(files: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_parallel(files: list[str]) -> Records:
     rows = zip_longest(*map(read_lines, files))
     for number, row in enumerate(rows, 1):
         if None in row and "".join(filter(None, row)).strip():  # Spare blank lines do no harm.
@@ -56,7 +64,13 @@ def read_parallel(files: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
             raise RelitError(f"{', but '.join(counts)}; parallel files must match line for line")
         source, *targets = (line or "" for line in row)
         record = {"source": source, "target": "".join(targets[:1]), "true_labels": targets[1:]}
-        yield f"{files[0]}, line {number}", record
+        origin = f"{files[0]}, line {number}"
+        faults = (
+            BadRecord(origin, cause if file == files[0] else f"in {file}, {cause}")
+            for file, line in zip(files, row, strict=True)
+            if (cause := encoding_fault(line or ""))
+        )
+        yield origin, next(faults, record)
 
 
 def parse(
@@ -82,7 +96,10 @@ def _translation(
     if languages is None:
         raise RelitError(f"set `languages` to the source's and the target's, from {list(texts)}")
     sides = ("source", "target") if labelled else ("source",)
-    return {side: required(texts, name) for side, name in zip(sides, languages, strict=False)}
+    return {
+        side: texts[name] if name in texts else required(texts, name)
+        for side, name in zip(sides, languages, strict=False)
+    }
 
 
 def _true_labels(record: dict[str, Any]) -> list[str]:

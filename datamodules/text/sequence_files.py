@@ -1,7 +1,6 @@
 """Thin readers that turn documents, syntax trees and MIDI files into records with a `text`."""
 
 import json
-from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -9,7 +8,10 @@ from relit.runtime.errors import RelitError
 from relit.tasks.midi import MidiCodec
 
 from ..sources import limits
-from ..sources.files import find_files, joined, one_line, open_file, read_lines, read_raw_lines
+from ..sources.faults import BadRecord
+from ..sources.files import find_files, one_line, open_file
+from ..sources.formats import Records, filled_lines
+from ..sources.lines import decoded, encoding_fault, read_whole
 from . import syntax_trees
 
 SUFFIXES = {
@@ -22,20 +24,22 @@ SUFFIXES = {
 _UNPARSABLE = (SyntaxError, ValueError, RuntimeError, MemoryError)
 
 
-def read_files(
-    source: Any, file_format: str, midi: MidiCodec | None
-) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_files(source: Any, file_format: str, midi: MidiCodec | None) -> Records:
     """Yield (origin, record). A file that does not parse gives a record with only a `fault`."""
     for path in find_files(source, SUFFIXES[file_format]):
         if file_format == "py150":
             yield from _trees(path)
             continue
-        record = _document(path) if file_format == "documents" else _parsed(path, midi)
-        yield path, record | {"name": PurePosixPath(path).name}
+        try:
+            record = _document(path) if file_format == "documents" else _parsed(path, midi)
+        except BadRecord as bad:
+            yield path, bad
+        else:
+            yield path, record | {"name": PurePosixPath(path).name}
 
 
 def _document(path: str) -> dict[str, Any]:
-    return {"text": joined(read_raw_lines(path), "", path, limits.RECORD).replace("\r\n", "\n")}
+    return {"text": decoded(path, read_whole(path, limits.RECORD)).replace("\r\n", "\n")}
 
 
 def _parsed(path: str, midi: MidiCodec | None) -> dict[str, Any]:
@@ -50,15 +54,16 @@ def _parsed(path: str, midi: MidiCodec | None) -> dict[str, Any]:
     return {"text": text, "lost": lost}
 
 
-def _trees(path: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    for number, line in enumerate(read_lines(path), 1):
+def _trees(path: str) -> Records:
+    for number, line in filled_lines(path):
         origin = f"{path}, line {number}"
-        if not line.strip():
-            continue
+        record: dict[str, Any] | BadRecord
         try:
+            if cause := encoding_fault(line):
+                raise RelitError(cause)
             record = syntax_trees.as_record(syntax_trees.py150_nodes(json.loads(line)))
         except RelitError as error:
-            raise RelitError(f"{origin}: {error}") from None
+            record = BadRecord(origin, str(error))
         except (ValueError, RecursionError) as error:
-            raise RelitError(f"{origin}: py150 has one JSON list a line: {error}") from None
+            record = BadRecord(origin, f"py150 has one JSON list a line: {error}")
         yield origin, record

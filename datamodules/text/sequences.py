@@ -37,6 +37,8 @@ def parse(record: dict[str, Any], dtype: TokenDtype | None, can_tokenise: bool) 
         raise RelitError(f"'extended' must be the index of a token, not {extended:.20}")
     row = _EMPTY | {"extended": int(extended)}
     text, tokens = record.get("text"), record.get("tokens")
+    if text is None and tokens is None and ("text" in record or "tokens" in record):
+        return row | ({"text": ""} if can_tokenise else {"tokens": token_ids([], dtype)})
     # A table has no other way to leave a field out than an empty cell.
     if isinstance(tokens, str) and not tokens:
         tokens = None if text is not None else []

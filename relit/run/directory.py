@@ -42,6 +42,8 @@ class RunDirectory:
         self.epochs = self.root / "epochs"
         self.finished_with = self.root / "run.json"
         self.progress = self.root / "progress.json"
+        self.skipped = self.root / "skipped.jsonl"
+        self.revisions = self.root / "revisions.json"
         self.lock = self.root / ".lock"
         self.wandb_id = self.root / "wandb_id.txt"
         self.all_results = self.results("all")

@@ -18,8 +18,11 @@ def derive(*key: int | str) -> int:
 
 def digest(value: Any) -> str:
     """A short hash of JSON-like data, which may hold bytes."""
-    text = json.dumps(value, sort_keys=True, default=lambda data: hashlib.sha256(data).hexdigest())
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    return hashlib.sha256(canonical_json(value).encode()).hexdigest()[:16]
+
+
+def canonical_json(value: Any) -> str:
+    return json.dumps(value, sort_keys=True, default=lambda data: hashlib.sha256(data).hexdigest())
 
 
 def seed_globals(seed: int, device: torch.device | None = None) -> None:

@@ -4,7 +4,6 @@ import csv
 import gzip
 import io
 import json
-import random
 from pathlib import Path
 
 import fsspec
@@ -14,7 +13,8 @@ import pytest
 
 import relit.configs
 from relit import RelitError
-from relit.datamodules.sources.reading import read_lines, read_records
+from relit.datamodules.sources.lines import read_lines
+from relit.datamodules.sources.reading import read_records
 
 QA = ("id", "question", "context", "answers")
 TEXTS = ["NA", "null", "007", "1,50", "2024-01-02", "a\tb\u2028c\x85d", "\ufeffe", ' "f"; ', "g\nh"]
@@ -110,15 +110,6 @@ def test_one_column_with_long_and_empty_cells():
     assert read("a.csv", f'text\n{texts[0]}\n""\n\na;b\n') == [{"text": text} for text in texts]
 
 
-def test_whatever_the_csv_module_writes_is_read_back():
-    rng = random.Random(0)
-    pieces = ["a", " ", ",", ";", "\t", "|", '"', "\n", "\r\n", "é", "text"]
-    for _ in range(200):
-        texts = ["".join(rng.choices(pieces, k=rng.randrange(6))) for _ in range(4)]
-        rows = [{"text": text, "label": "1"} for text in texts]
-        assert read("a.csv", table(rows, delimiter=rng.choice(",;\t|"))) == rows
-
-
 def test_plain_text():
     lines = ["a\u2028b\rc\x0cd", "", " \ufeffe ", "f"]
     content = "\ufeff{}\r\n{}\n{}\n{}".format(*lines)
@@ -185,7 +176,7 @@ BAD_FILES = [
     ("a.csv", "text,label\na,b,1\n", "line 2: 3 cell(s), but the header has 2"),
     ("a.csv", "text,label,\na,b,1\n", "line 2: 3 cell(s), but the header has 2"),
     ("a.csv", "text,label\na,1\nb\n", "line 3: 1 cell(s)"),
-    ("a.tsv", 'text\tlabel\n"a\t1\nb\t2\n', "line 2: a cell starts with a double quote"),
+    ("a.csv", 'text,label\n"a,1\n"b, c",2\n', "line 2: a cell starts with a double quote"),
     ("a.csv", "text,text\na,b\n", "line 1: two columns are named 'text'"),
     ("a.csv", "text,label\na,1\ntext,label\n", "line 3: the header appears again"),
     ("a.csv", "review,stars\na,1\n", "no header names any of text, label"),

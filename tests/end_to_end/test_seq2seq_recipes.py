@@ -12,7 +12,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from relit import fit
 from relit.datamodules import Seq2SeqDataModule
-from relit.datamodules.sources.files import read_lines
+from relit.datamodules.sources.lines import read_lines
 from relit.lit_modules import Seq2SeqModule
 from tests.conftest import ROOT
 from tests.support.processes import Job, layout, relit

@@ -5,7 +5,7 @@ import sacrebleu
 from rouge_score.rouge_scorer import RougeScorer
 
 from relit import RelitError
-from relit.datamodules.sources.files import read_lines
+from relit.datamodules.sources.lines import read_lines
 from relit.metrics import BLEU, ROUGE, ChrF, ExactMatch
 
 MULTI30K, WMT14 = "multi30k/test_2016_flickr.{}.gz", "wmt14/newstest2014.{}"

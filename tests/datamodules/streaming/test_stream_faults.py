@@ -7,7 +7,7 @@ import pytest
 
 from relit import RelitError
 from relit.datamodules import Seq2SeqDataModule
-from relit.datamodules.streaming import manifest
+from relit.runtime import progress
 from tests.support import tiny_seq2seq
 from tests.support.streams import ids, stream, write_ids
 
@@ -48,6 +48,6 @@ def test_a_shard_cache_that_cannot_be_made_is_named(tmp_path):
 
 
 def test_long_counting_shows_its_progress(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(manifest, "_SECONDS_BETWEEN_REPORTS", 0)
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
     stream(write_ids(tmp_path / "data", [3, 4]), tmp_path).train_dataloader()
-    assert "train: counted 7 rows in 2 of 2 shards" in caplog.messages
+    assert "counting the rows of the train data: shard 2 of 2, " in caplog.text

@@ -20,8 +20,7 @@ from relit.datamodules import (
     ScreenshotDataModule,
     Seq2SeqDataModule,
 )
-from relit.datamodules.streaming import shards
-from relit.datamodules.streaming.batching import StreamBatcher
+from relit.datamodules.streaming import shard_formats
 from relit.lit_modules import PixelClassifierModule
 from tests.support import tiny_causal, tiny_pixels, tiny_qa, tiny_seq2seq
 from tests.support.processes import Job
@@ -202,8 +201,8 @@ def test_rows_are_counted_once_and_sources_are_left_untouched(tmp_path, monkeypa
     before = {path: path.stat().st_ctime_ns for path in (folder, *folder.iterdir())}
     assert len(ids(stream(folder, tmp_path).train_dataloader())) == 7
     assert before == {path: path.stat().st_ctime_ns for path in (folder, *folder.iterdir())}
-    monkeypatch.delattr(shards, "read_lines")
-    monkeypatch.delattr(shards, "footer_survey")
+    monkeypatch.delattr(shard_formats, "filled_lines")
+    monkeypatch.delattr(shard_formats, "read_footer")
     assert len(stream(folder, tmp_path, batch_size=1).train_dataloader()) == 7
 
 
@@ -221,7 +220,7 @@ def test_notes_from_workers_are_announced_and_totalled(tmp_path, caplog):
 def test_a_stream_can_be_sent_to_spawned_workers(tmp_path):
     data = stream(write_ids(tmp_path / "data", [9, 9]), tmp_path, val_fraction=0.3)
     loader = data.train_dataloader()
-    sent = pickle.loads(pickle.dumps(StreamBatcher(loader._stream, data._task(), "train", 0)))
+    sent = pickle.loads(pickle.dumps(loader._new_batcher()))
     assert sent[0, [[0, 1, 2, 3]]][0] == [next(iter(loader))]
 
 
@@ -242,7 +241,7 @@ def _epoch(folder, hang):
         folder / "data", folder, shuffle_window=2, shard_cache_gb=3e-6
     ).train_dataloader()
     if hang:
-        shards.Lines.batches = stuck
+        shard_formats.Lines.batches = stuck
     return ids(following(loader))
 
 

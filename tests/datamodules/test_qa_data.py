@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, DataCollatorWithPadding, PreTrainedToken
 
 from relit import RelitError
 from relit.datamodules import QADataModule
-from relit.datamodules.pipeline import preparation
+from relit.datamodules.pipeline import encoding
 from relit.spans import Window, best_answer
 from tests.support import tiny_qa
 
@@ -172,10 +172,8 @@ def test_questions_on_one_context_stay_on_one_side():
 
 def test_tokenising_happens_once_until_something_changes(tmp_path, monkeypatch):
     calls = []
-    encode = preparation.Preparation._encode
-    monkeypatch.setattr(
-        preparation.Preparation, "_encode", lambda *given: calls.append(1) or encode(*given)
-    )
+    encode = encoding._encoded
+    monkeypatch.setattr(encoding, "_encoded", lambda *given: calls.append(1) or encode(*given))
     path = tiny_qa.write_jsonl(tmp_path / "a.jsonl", tiny_qa.questions(5))
     options = {"test": path, "cache_dir": tmp_path / "cache"}
     first = examples(**options)

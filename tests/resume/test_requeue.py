@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from relit.cluster import slurm
-from relit.datamodules.pipeline import preparation
+from relit.datamodules.pipeline import encoding, parts
 from tests.conftest import ROOT
 from tests.support import processes, tiny_qa
 from tests.support.processes import Job, relit
@@ -77,28 +77,28 @@ def test_a_failed_scontrol_is_retried_then_reported(failures, code, config, tmp_
 
 
 def signalled_while_tokenising(arguments, log):
-    preparation.PART_SIZE = 5
-    encode = preparation.Preparation._encode
+    parts.BLOCK_RECORDS = 5
+    encode = encoding._encoded
 
-    def encode_and_signal(self, records, start, split):
+    def encode_and_signal(task, records, split, *rest):
         with log.open("a") as file:
-            print(split, start, file=file)
-        if (split, start) == ("train", 5):
+            print(split, records[0]["origin"], file=file)
+        if len(log.read_text().splitlines()) == 2:
             os.kill(os.getpid(), signal.SIGUSR1)
-        return encode(self, records, start, split)
+        return encode(task, records, split, *rest)
 
-    preparation.Preparation._encode = encode_and_signal
+    encoding._encoded = encode_and_signal
     processes._command(arguments)
 
 
 def test_a_signal_while_tokenising_keeps_the_parts_done(config, tmp_path):
     env, log = fake_scontrol(tmp_path) | {"RELIT_CACHE": str(tmp_path / "cache")}, tmp_path / "log"
     arguments = ("fit", *config, "--trainer.devices=2", "--trainer.max_epochs=1")
-    for code, parts in ((75, 2), (0, 6)):
+    for code, count in ((75, 2), (0, 6)):
         outcomes = Job(signalled_while_tokenising, arguments, log, ranks=2, env=env).wait()
         assert [one.code for one in outcomes] == [code, 0], outcomes[0].output
         # Once, and by one of the two ranks.
-        assert len(log.read_text().splitlines()) == len(set(log.read_text().splitlines())) == parts
+        assert len(log.read_text().splitlines()) == len(set(log.read_text().splitlines())) == count
     assert len(calls(tmp_path)) == 1
 
 

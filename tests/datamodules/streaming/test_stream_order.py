@@ -9,7 +9,7 @@ import yaml
 
 from relit import RelitError
 from relit.datamodules import QADataModule
-from relit.datamodules.streaming import shards
+from relit.datamodules.streaming import shard_formats, shards
 from tests.conftest import ROOT
 from tests.support import tiny_qa
 from tests.support.streams import SUFFIXES, following, ids, on_ranks, stream, write, write_ids
@@ -97,14 +97,16 @@ def test_every_epoch_is_whole_and_newly_shuffled(tmp_path):
 def test_the_reads_before_a_resumed_batch_do_not_grow_with_position(tmp_path, monkeypatch):
     data = stream(write_ids(tmp_path / "data", [20] * 30), tmp_path, shuffle_window=2)
     loader, opened, parsed = data.train_dataloader(), {}, Counter()
-    open_shard, record = shards.StoredShard.open, shards.Lines.record
+    open_shard, record = shards.StoredShard.open, shard_formats.json_record
 
     def opening(shard, cache, ahead=False):
         opened.setdefault(id(cache), (cache, set()))[1].add(shard)
         return open_shard(shard, cache, ahead)
 
     monkeypatch.setattr(shards.StoredShard, "open", opening)
-    monkeypatch.setattr(shards.Lines, "record", lambda *a: parsed.update([step]) or record(*a))
+    monkeypatch.setattr(
+        shard_formats, "json_record", lambda *a: parsed.update([step]) or record(*a)
+    )
     for step in (0, 75, 149):
         next(iter(following(loader, step=step)))
     assert parsed == {0: 4, 75: 4, 149: 4}

@@ -11,6 +11,7 @@ from .screenshot import ScreenshotDataModule
 from .seq2seq import Seq2SeqDataModule
 from .splits import split_subsets
 from .task import TaskDataModule
+from .text_classifier import TextClassifierDataModule
 
 __all__ = [
     "BaseDataModule",
@@ -22,5 +23,6 @@ __all__ = [
     "ScreenshotDataModule",
     "Seq2SeqDataModule",
     "TaskDataModule",
+    "TextClassifierDataModule",
     "split_subsets",
 ]

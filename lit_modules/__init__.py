@@ -15,6 +15,7 @@ from .pixel_lm import PixelLMModule
 from .pixel_mae import PixelMAEModule
 from .qa import QAModule
 from .seq2seq import Seq2SeqModule
+from .text_classifier import TextClassifierModule
 
 __all__ = [
     "BaseModule",
@@ -29,6 +30,7 @@ __all__ = [
     "Seq2SeqModule",
     "Summary",
     "Term",
+    "TextClassifierModule",
 ]
 
 # Subclasses written on the underscore hooks import the types of their results from these.

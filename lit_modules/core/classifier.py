@@ -9,7 +9,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from relit.metrics.labels import class_scores, score_correlation
-from relit.models.heads import classes_of, classification_loss, start_output_layer
+from relit.models.heads import classes_of, classification_loss, name_outputs, start_output_layer
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
 from relit.tasks.handshake import DataInfo
@@ -35,7 +35,10 @@ class Classifier(BaseModule):
     def use_data_info(self, info: DataInfo) -> None:
         own, labels = self._label_set(), info.task.get("label_set")
         if labels is not None and (own is None or own.classes != labels["classes"]):
-            start_output_layer(self.model, labels["classes"])
+            # A head that has learnt no other classes, and has the right size, is kept.
+            classes, size = labels["classes"], len(classes_of(self.model))
+            fits = own is None and (size == 1 if classes is None else size == len(classes) > 1)
+            (name_outputs if fits else start_output_layer)(self.model, classes)
         super().use_data_info(info)
 
     def loss_terms(self, batch: Any) -> dict[str, Term]:

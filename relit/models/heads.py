@@ -13,6 +13,12 @@ def classes_of(network: nn.Module) -> tuple[str, ...]:
     return tuple(str(names[index]) for index in sorted(names))
 
 
+def name_outputs(network: Any, classes: Sequence[str] | None) -> None:
+    config = network.config
+    config.id2label = dict(enumerate(classes or ["score"]))
+    config.label2id = {label: index for index, label in config.id2label.items()}
+
+
 def start_output_layer(network: Any, classes: Sequence[str] | None) -> None:
     """Replace the last layer by an untrained one for these classes or, with None, for a score."""
     if classes is not None and len(classes) < 2:
@@ -29,11 +35,11 @@ def start_output_layer(network: Any, classes: Sequence[str] | None) -> None:
             f"{type(network).__name__} does not end in a linear layer over its classes"
         )
     name, old = layers[-1]
-    config.id2label = dict(enumerate(classes or ["score"]))
-    config.label2id = {label: index for index, label in config.id2label.items()}
+    name_outputs(network, classes)
     new = nn.Linear(old.in_features, config.num_labels, bias=old.bias is not None)
     network._init_weights(new)
     network.set_submodule(name, new.to(old.weight))
+    config.problem_type = None  # transformers then infers its own loss from the labels.
     if hasattr(network, "num_labels"):  # Its own loss reshapes the logits by this.
         network.num_labels = config.num_labels
 

@@ -12,6 +12,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 import relit.datamodules
 import relit.lit_modules  # noqa: F401  With the line above, makes short class names work.
 from relit import workflow
+from relit.callbacks.resume.own_files import refuse_foreign_predictions
 from relit.commands.folders import expand_folders, expanded
 from relit.lit_modules.base import BaseModule
 from relit.metrics.directions import best_mode
@@ -23,6 +24,7 @@ from relit.runtime import atomic
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
 from relit.workflow.equipment import equip, trainer_options
+from relit.workflow.other_evaluations import results_folder
 from relit.workflow.results import report
 
 __all__: list[str] = []
@@ -150,13 +152,14 @@ class RelitCLI(LightningCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         options = self.config_init[self.subcommand].trainer
+        self._output = RunDirectory(self._output_folder(options))
+        options.default_root_dir = str(self._output.root)
         try:
-            trainer = super().instantiate_trainer(**trainer_options(options, self._run.root))
+            trainer = super().instantiate_trainer(**trainer_options(options, self._output.root))
         except ValueError as error:
             raise RelitError(f"trainer: {error}") from error
         if self.subcommand == "fit":
-            config = self._parser("fit").dump(self._stored_options, skip_none=False)
-            trainer.callbacks.append(_SaveConfig(config))  # type: ignore[attr-defined]
+            trainer.callbacks.append(_SaveConfig(self._config_text()))  # type: ignore[attr-defined]
         if precision := self.config[self.subcommand].matmul_precision:
             trainer.callbacks.append(_MatmulPrecision(precision))  # type: ignore[attr-defined]
         equip(trainer, self.model)
@@ -176,10 +179,22 @@ class RelitCLI(LightningCLI):
         self._evaluate("test", self.trainer.test, model, datamodule)
 
     def predict(self, model: LightningModule, datamodule: Any = None, **_: Any) -> None:
+        refuse_foreign_predictions(self._run, model, "predict")
         self._load_weights(model)
         self.trainer.predict(model, datamodule=datamodule, return_predictions=False)
         if isinstance(model, BaseModule):
             log.info(f"the predictions are in {self._run.root / 'predict'}")
+
+    def _config_text(self) -> str:
+        return self._parser(self.subcommand).dump(self._stored_options, skip_none=False)
+
+    def _output_folder(self, options: Any) -> Path:
+        if self.subcommand not in ("validate", "test"):
+            return self._run.root
+        is_test = self.subcommand == "test"
+        limit = options.limit_test_batches if is_test else options.limit_val_batches
+        scored = (self._weights, self.model, self.datamodule, 1.0 if limit is None else limit)
+        return results_folder(self._run, "test" if is_test else "eval", *scored)
 
     def _find_weights(self, given: str | None) -> Path | None:
         """A checkpoint, the run's export, or None for the module's own `pretrained`."""
@@ -206,9 +221,15 @@ class RelitCLI(LightningCLI):
         log.info(f"using the weights of {named}, as {self._run.root} has no trained ones")
 
     def _evaluate(self, prefix: str, evaluate: Any, model: LightningModule, data: Any) -> None:
-        self._run.refuse_foreign(self._run.results(prefix))
+        output = self._output
+        writes = self.trainer.is_global_zero and not self.trainer.fast_dev_run  # type: ignore[attr-defined]
+        output.refuse_foreign(output.results(prefix))
+        refuse_foreign_predictions(output, model, prefix)
         self._load_weights(model)
+        if writes and output.root != self._run.root:
+            self._run.claim(output.root)
+            atomic.write_text(output.claim(output.config), self._config_text())
+            log.info(f"the run's own results are kept; these go to {output.root}")
         results = report(self.trainer, prefix, evaluate(model, datamodule=data, verbose=False))
-        if self.trainer.is_global_zero and self._run.finished and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
-            merged = atomic.read_json(self._run.all_results) | results
-            atomic.write_json(self._run.all_results, merged)
+        if writes and output.finished:
+            atomic.write_json(output.all_results, atomic.read_json(output.all_results) | results)

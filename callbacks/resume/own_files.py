@@ -5,11 +5,13 @@ from functools import partial
 from pathlib import Path
 
 from fsspec import url_to_fs
-from lightning import Trainer
+from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from relit.run.directory import RunDirectory
+from relit.run.export import WritesExport
+from relit.run.recognition import PREDICTIONS
 
 from .trainer_setup import metrics_logger
 
@@ -17,12 +19,20 @@ from .trainer_setup import metrics_logger
 def check_before_fit(trainer: Trainer, run: RunDirectory) -> None:
     if metrics_logger(trainer):
         run.refuse_foreign(run.metrics)
+    if trainer.limit_val_batches:
+        refuse_foreign_predictions(run, trainer.lightning_module, "eval")
     if trainer.is_global_zero:
         run.claim(run.progress)
     for saver in trainer.checkpoint_callbacks:
         if isinstance(saver, ModelCheckpoint):
             names_are_unique = saver.save_top_k == 1 or "{step" in (saver.filename or "{step}")
             vars(saver)["file_exists"] = partial(_is_taken, run, names_are_unique)
+
+
+def refuse_foreign_predictions(run: RunDirectory, module: LightningModule, *splits: str) -> None:
+    """Each write checks its own name too, but only after the work that led to it."""
+    if isinstance(module, WritesExport):
+        run.refuse_foreign(*(run.root / split / name for split in splits for name in PREDICTIONS))
 
 
 def _is_taken(run: RunDirectory, may_replace: bool, name: str | Path, trainer: Trainer) -> bool:

@@ -84,5 +84,5 @@ def refuse_changes(changes: list[str], run: object) -> None:
         shown = "; ".join(changes[:6]) + (f"; and {len(changes) - 6} more" if changes[6:] else "")
         raise RelitError(
             f"{run} holds a different run: {shown}. "
-            "Undo the change, or choose another trainer.default_root_dir"
+            "Undo the change, choose another trainer.default_root_dir, or add --start_over"
         )

@@ -1,80 +1,106 @@
-"""What a run finished with, and whether a later command asks for that same run."""
+"""Whether a command asks for the run that has finished, so that its results may be returned."""
 
-from collections.abc import Mapping
-from dataclasses import fields
-from pathlib import Path
+import copy
 from typing import Any
 
-from lightning import LightningDataModule, LightningModule, Trainer
+from lightning import LightningDataModule, LightningModule
 
 from relit.callbacks.resume import run_settings
-from relit.datamodules import BaseDataModule, TaskDataModule
-from relit.datamodules.sources.reading import source_signature
+from relit.datamodules import BaseDataModule
+from relit.datamodules.streaming.loader import Notes
 from relit.run import checkpoints, versions
 from relit.run.directory import RunDirectory
+from relit.run.weights import newest_checkpoint
 from relit.runtime import atomic
 from relit.runtime.errors import RelitError
+from relit.runtime.log import log
+from relit.tasks.handshake import MeetsData
 
-# They change nothing about a trained model or its scores.
-_INCIDENTAL_DATA_OPTIONS = (
-    *("predict", "eval_batch_size", "batch_size", "num_workers"),
-    *("cache_dir", "shard_cache_dir", "shard_cache_gb"),
-)
-
-
-def describe(
-    trainer: Trainer, model: LightningModule, data: LightningDataModule | None, load_best: bool
-) -> dict[str, Any]:
-    options = dict(data.hparams) if data is not None else {}
-    if isinstance(data, BaseDataModule):
-        options |= {field.name: getattr(data, field.name) for field in fields(data)}
-        for split in ("train", "val", "test"):
-            options[split] = _describe_source(
-                options[split], is_records=isinstance(data, TaskDataModule)
-            )
-    description = {
-        "limits": run_settings.limits(trainer),
-        "load_best": load_best,
-        "settings": {
-            "seed_everything": run_settings.requested_seed(),
-            "model": run_settings.model_settings(model),
-            "data": {
-                name: versions.plain(value)
-                for name, value in options.items()
-                if name not in _INCIDENTAL_DATA_OPTIONS
-            },
-        },
-    }
-    versions.stamp(description)
-    return description
+# They tell where the command runs, such as on a login node, and not what it asks for.
+_MACHINE_CONDITIONS = ("the number of threads", "the device", "matmul_precision", "torch")
 
 
-def _describe_source(source: Any, is_records: bool) -> Any:
-    """Files go by name, so that a finished run can say so after its data has gone."""
-    if isinstance(source, Mapping):  # Parallel files.
-        return {role: _describe_source(part, is_records=False) for role, part in source.items()}
-    parts = source if isinstance(source, list | tuple) else [source]
-    if source is None or (len(parts) <= 20 and all(isinstance(p, str | Path) for p in parts)):
-        return source
-    if not hasattr(source, "__len__"):
-        return type(source).__name__
-    content = f" ({source_signature(source)[:8]})" if is_records else ""
-    return f"{len(source)} items{content}"
-
-
-def is_finished(run: RunDirectory, description: dict[str, Any]) -> bool:
+def is_finished(
+    run: RunDirectory,
+    description: dict[str, Any],
+    model: LightningModule,
+    data: LightningDataModule | None,
+) -> bool:
+    """A change that a resume would refuse is refused, and any other gets a warning."""
     if not run.finished:
         return False
     if not run.finished_with.exists():
         return True
     before = atomic.read_json(run.finished_with)
     versions.check_format(before, run.finished_with)
-    longer = run_settings.limits_were_raised(before["limits"], description["limits"])
-    if not longer:
+    if not run_settings.limits_were_raised(before["limits"], description["limits"]):
         changes = versions.differences(before["settings"], description["settings"])
         versions.refuse_changes(changes, run.root)
-    if not longer and before["load_best"] == description["load_best"]:
-        return True
+        if before["load_best"] == description["load_best"]:
+            _compare_training(run, before, description, model, data)
+            return True
     if not checkpoints.resume_checkpoints(run.checkpoints):
-        raise RelitError(f"{run.root} is finished, and has no checkpoint left to continue from")
+        raise RelitError(
+            f"{run.root} is finished, and has no checkpoint left to continue from; "
+            "add --start_over to train from the beginning"
+        )
     return False
+
+
+def _compare_training(
+    run: RunDirectory, before: dict[str, Any], now: dict[str, Any], model: Any, data: Any
+) -> None:
+    # Earlier versions left these out of run.json, but the last checkpoint has them.
+    newest = newest_checkpoint(run)
+    saved = checkpoints.read_outline(newest)[checkpoints.RESUME_KEY] if newest else {}
+    saved_data = saved.get("settings", {}).get("data", {})
+    changes = versions.differences(before.get("batches", saved_data), now["batches"], "data")
+    versions.refuse_changes(changes, run.root)
+
+    signatures = before.get("file_signatures", {})
+    touched = {
+        split
+        for split, signature in now["file_signatures"].items()
+        if signature is not None and signature != signatures.get(split)
+    }
+    if saved_data and (touched - {"test"} or _is_remote(data)):
+        changes = versions.differences(saved_data, _training_data(model, data), "data")
+        versions.refuse_changes(changes, run.root)
+        touched -= {"train", "val"}
+    if getattr(data, "test_fraction", 0) and "train" not in touched:
+        touched.discard("test")
+
+    conditions = {k: v for k, v in now["conditions"].items() if k not in _MACHINE_CONDITIONS}
+    ignored = versions.differences(before["limits"], now["limits"])
+    ignored += versions.differences(
+        before.get("conditions", saved.get("conditions", {})), conditions
+    )
+    ignored += [
+        f"the files of data.{split} were changed or copied"
+        for split in sorted(touched & signatures.keys())
+    ]
+    if ignored:
+        log.warning(
+            f"{'; '.join(ignored)}, but these results are from before; "
+            "add --start_over to train again"
+        )
+
+
+def _is_remote(data: Any) -> bool:
+    sources = (data.train, data.val) if isinstance(data, BaseDataModule) else ()
+    return any(isinstance(source, str) and "://" in source for source in sources)
+
+
+def _training_data(model: LightningModule, data: BaseDataModule) -> dict[str, Any]:
+    """What a resume would compare. It reads the data, which the cache usually has."""
+    view = copy.copy(data)  # The copy has no trainer, and leaves the caller's DataModule as it is.
+    view._prepared, view._stream_notes = {}, Notes()
+    view.test = None
+    if isinstance(model, MeetsData):
+        view.model_info = model.model_info()
+    try:
+        view.setup("fit")
+        return view._loader("train").state_dict()
+    except (RelitError, OSError) as error:
+        log.warning(f"cannot tell whether the data has changed since the run finished: {error}")
+        return {}

@@ -5,6 +5,7 @@ from pathlib import Path
 from lightning import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from relit.callbacks.resume.own_files import refuse_foreign_predictions
 from relit.callbacks.resume.trainer_setup import flush_loggers
 from relit.datamodules import BaseDataModule
 from relit.run import checkpoints, starting_over
@@ -16,8 +17,9 @@ from relit.runtime import atomic
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
 
+from .description import describe
 from .equipment import equip
-from .finished import describe, is_finished
+from .finished import is_finished
 from .results import report, training_results
 
 # From the prefix of a split's results to the name of its data.
@@ -63,13 +65,14 @@ def fit(
     with requeue._owning(trainer, start_over):
         # The other ranks may see the old run while rank zero moves it.
         if trainer.is_global_zero or not start_over:
-            if is_finished(run, description):
+            if is_finished(run, description, model, datamodule):
                 log.info(f"{run.root} is finished; raise max_epochs or max_steps to train on")
                 _load_final_weights(run, model, load_best)
                 return atomic.read_json(run.all_results)
             results_files = (run.results(prefix) for prefix in ("train", *scored))
             pictures = [run.curves] if trainer.loggers else []
             run.refuse_foreign(run.model, run.finished_with, *results_files, *pictures)
+            refuse_foreign_predictions(run, model, *scored)
         trainer.fit(model, datamodule=datamodule, ckpt_path=ckpt_path)
         if trainer.is_global_zero:
             run.claim(run.all_results).unlink(missing_ok=True)
@@ -83,9 +86,8 @@ def fit(
                 draw_curves(run.metrics, run.claim(run.curves))
         for prefix in scored:
             evaluate = trainer.validate if prefix == "eval" else trainer.test
-            results |= report(
-                trainer, prefix, evaluate(model, datamodule=datamodule, verbose=False)
-            )
+            scores = evaluate(model, datamodule=datamodule, verbose=False)
+            results |= report(trainer, prefix, scores)
         if trainer.is_global_zero:
             atomic.write_json(run.claim(run.finished_with), description)
             atomic.write_json(run.all_results, results)

@@ -93,6 +93,7 @@ def test_evaluation_takes_the_given_then_the_trained_then_the_base_weights(copy,
         output = relit("test", *config, *arguments)
         return output, read(run / "test_results.json")["test_loss"]
 
+    (run / "test_results.json").unlink()
     output, loss = test("--model.pretrained=gone")
     assert f"using the weights of {run / 'model'}" in output and loss == trained
     (run / "all_results.json").unlink()

@@ -1,0 +1,100 @@
+"""run.json: what a run was asked to do, as far as that shows without reading its data."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from lightning import LightningDataModule, LightningModule, Trainer
+
+from relit.callbacks.resume import run_settings
+from relit.datamodules import BaseDataModule, TaskDataModule
+from relit.datamodules.sources.reading import source_signature
+from relit.run import versions
+from relit.runtime.errors import RelitError
+
+SPLITS = ("train", "val", "test")
+# They change nothing about a trained model or its scores.
+_INCIDENTAL_DATA_OPTIONS = (
+    *("predict", "eval_batch_size", "batch_size", "num_workers"),
+    *("cache_dir", "shard_cache_dir", "shard_cache_gb"),
+)
+
+
+def describe(
+    trainer: Trainer, model: LightningModule, data: LightningDataModule | None, load_best: bool
+) -> dict[str, Any]:
+    description = {
+        "limits": run_settings.limits(trainer),
+        "load_best": load_best,
+        "settings": settings(model, data),
+        "batches": _batches(trainer, model, data),
+        "conditions": run_settings.conditions(trainer),
+        "evaluation_limits": {"val": trainer.limit_val_batches, "test": trainer.limit_test_batches},
+        "file_signatures": {split: file_signature(data, split) for split in SPLITS},
+    }
+    versions.stamp(description)
+    return description
+
+
+def settings(model: LightningModule, data: LightningDataModule | None) -> dict[str, Any]:
+    options = dict(data.hparams) if data is not None else {}
+    if isinstance(data, BaseDataModule):
+        options |= {field.name: getattr(data, field.name) for field in fields(data)}
+        for split in SPLITS:
+            options[split] = _describe_source(options[split], isinstance(data, TaskDataModule))
+    return {
+        "seed_everything": run_settings.requested_seed(),
+        "model": run_settings.model_settings(model),
+        "data": {
+            name: versions.plain(value)
+            for name, value in options.items()
+            if name not in _INCIDENTAL_DATA_OPTIONS
+        },
+    }
+
+
+def file_signature(data: LightningDataModule | None, split: str) -> str | None:
+    """It changes whenever the split's files may have. It is None unless they are on this disk."""
+    source = data._options.source(split) if isinstance(data, BaseDataModule) else None
+    given = source.values() if isinstance(source, Mapping) else [source]
+    parts = [p for one in given for p in (one if isinstance(one, list | tuple) else [one])]
+    if parts and all(isinstance(part, str | Path) and _is_local(str(part)) for part in parts):
+        with suppress(RelitError, OSError):
+            return source_signature(parts)
+    return None
+
+
+def _is_local(location: str) -> bool:
+    """The name of a hub data set is neither an existing path nor a glob."""
+    is_glob = not set(location).isdisjoint("*?[")
+    return "://" not in location and (is_glob or os.path.lexists(Path(location).expanduser()))
+
+
+def _batches(trainer: Trainer, model: LightningModule, data: Any) -> dict[str, Any]:
+    """Counted in examples, so that other ranks or other accumulation are no change."""
+    size = getattr(data, "batch_size", None)
+    size = size or (model if data is None else data).hparams.get("batch_size")
+    if not isinstance(size, int):
+        return {}
+    size *= trainer.world_size
+    limit = trainer.limit_train_batches
+    return {
+        "global batch": size * run_settings.accumulation(trainer),
+        "limit_train_batches": f"{limit * size} examples" if isinstance(limit, int) else limit,
+    }
+
+
+def _describe_source(source: Any, is_records: bool) -> Any:
+    """Files go by name, so that a finished run can say so after its data has gone."""
+    if isinstance(source, Mapping):  # Parallel files.
+        return {role: _describe_source(part, is_records=False) for role, part in source.items()}
+    parts = source if isinstance(source, list | tuple) else [source]
+    if source is None or (len(parts) <= 20 and all(isinstance(p, str | Path) for p in parts)):
+        return source
+    if not hasattr(source, "__len__"):
+        return type(source).__name__
+    content = f" ({source_signature(source)[:8]})" if is_records else ""
+    return f"{len(source)} items{content}"

@@ -36,7 +36,7 @@ def questions(batch: QABatch, tokenizer: Any) -> Preview:
     for at, length in enumerate(batch["lengths"]):
         ids = batch["input_ids"][at, :length]
         rows.append({"window": tokenizer.decode(ids)})
-        if "start_positions" in batch:
+        if "start_positions" in batch and batch["start_positions"][at] != IGNORED:
             span = slice(batch["start_positions"][at], batch["end_positions"][at] + 1)
             rows[-1]["target"] = tokenizer.decode(ids[span]).strip()
     return rows

@@ -11,7 +11,15 @@ import torch
 from relit.runtime.errors import RelitError
 from relit.tasks.batches import QABatch
 from relit.tasks.handshake import WINDOW_SIZE, DataInfo
-from relit.tasks.qa_windows import WindowSize, check_tokenizer, offsets_from, tokenised, windows
+from relit.tasks.pairs import IGNORED
+from relit.tasks.qa_windows import (
+    WindowSize,
+    answer_span,
+    check_tokenizer,
+    offsets_from,
+    tokenised,
+    windows,
+)
 
 from . import preview
 from .pipeline.padding import padded
@@ -31,7 +39,7 @@ _FOR_ANSWERING = {
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class QADataModule(TaskDataModule):
-    """SQuAD JSON, or records with `id`, `question`, `context` and `answers`.
+    """SQuAD JSON, MRQA, or records with `question`, `context`, `answers` and `id`.
 
     An example is one window. Fractions count contexts, so that no context is on both sides.
 
@@ -83,12 +91,19 @@ class QADataModule(TaskDataModule):
             try:
                 if not (record["references"] or self._unanswerable or split == "predict"):
                     raise RelitError("it has no answer; if so intended, set model.unanswerable")
+                if split == "train" and record["references"] and answer_span(record) is None:
+                    raise RelitError(_why_unplaced(record))
                 cut = list(windows(record, pair, self.max_length, self.overlap, cls_id))
             except RelitError as error:
                 raise RelitError(f"{record['origin']}: {error}") from None
             if record["references"] and all(w["start_positions"] == w["null_index"] for w in cut):
                 notes["answers that fit whole in no window (raise overlap)"] += 1
-            yield from (record | window for window in cut)
+            if cut[0]["start_positions"] == IGNORED:
+                notes["questions without answer_start, which have scores but no loss"] += 1
+            notes.update(record["repairs"] or ())
+            # A stream's records are not numbered, so one without an id goes by its place.
+            named = record | {"id": record["id"] or record["origin"]}
+            yield from (named | window for window in cut)
 
     def collate_examples(self, examples: list[dict[str, Any]], split: str) -> dict[str, Any]:
         inputs = [name for name in _INPUTS if name in self._tokenizer.model_input_names]
@@ -118,3 +133,11 @@ class QADataModule(TaskDataModule):
     def data_info(self) -> DataInfo:
         size = WindowSize(self.max_length, self.overlap)
         return DataInfo(self._tokenizer, {WINDOW_SIZE: asdict(size)})
+
+
+def _why_unplaced(record: dict[str, Any]) -> str:
+    text = record["references"][0]
+    return (
+        "no answer has an answer_start, which training needs unless the answer occurs just once; "
+        f"{text!r:.60} occurs {record['context'].count(text)} times"
+    )

@@ -12,14 +12,15 @@ from relit.models.compiling import compile_layers
 from relit.models.packing.encoder import UnpaddedEncoder, encoder_inputs
 from relit.models.packing.runner import Unpadded
 from relit.run.directory import RunDirectory
-from relit.runtime import atomic, ranks
+from relit.runtime import ranks
 from relit.runtime.deprecation import link_renamed
 from relit.runtime.errors import RelitError
 
 from .core.cpu_speedups import CpuSpeedups
-from .core.evaluation import Evaluated, EvaluationPass, Summary
+from .core.evaluation import Collector, Evaluated, EvaluationPass, Summary, write_file
 from .core.losses import LossHistory, Term, check_terms, scaled, vector, with_total
 from .core.optimizer import OptimizerFactory, build_optimizer, parameter_groups
+from .core.precision import warn_of_lost_updates
 from .core.pretrained import PretrainedModule
 
 _RENAMED = {
@@ -137,6 +138,7 @@ class BaseModule(PretrainedModule):
     def setup(self, stage: str) -> None:
         if stage == "fit":
             self._history, self._step_counts = LossHistory(), None
+            warn_of_lost_updates(self, self.trainer.precision, self.lr)
         if self._compiles and not compile_layers(self.model):
             raise RelitError(f"compile: found no transformer layer in {type(self.model).__name__}")
 
@@ -227,13 +229,13 @@ class BaseModule(PretrainedModule):
         return [] if batch.get("filler") else evaluated.outputs
 
     def on_validation_epoch_start(self) -> None:
-        self._pass = EvaluationPass()
+        self._pass = EvaluationPass(self._output_collector())
 
     def on_test_epoch_start(self) -> None:
-        self._pass = EvaluationPass()
+        self._pass = EvaluationPass(self._output_collector())
 
     def on_predict_epoch_start(self) -> None:
-        self._pass = EvaluationPass()
+        self._pass = EvaluationPass(self._output_collector())
 
     def on_validation_epoch_end(self) -> None:
         self._record(self._finish_pass("eval"), on_bar="eval_loss")
@@ -246,6 +248,10 @@ class BaseModule(PretrainedModule):
     def on_predict_epoch_end(self) -> None:
         self._finish_pass("predict")
 
+    def _output_collector(self) -> Collector | None:
+        """None keeps every output of `evaluate_batch` until the split ends."""
+        return None
+
     def _finish_pass(self, split: str) -> dict[str, float]:
         finished, self._pass = self._pass, EvaluationPass()
         means, outputs = finished.gather()
@@ -255,6 +261,5 @@ class BaseModule(PretrainedModule):
         if trainer.is_global_zero and not (trainer.sanity_checking or trainer.fast_dev_run):  # type: ignore[attr-defined]
             run = RunDirectory(trainer.default_root_dir)
             for name, content in summary.files.items():
-                write = atomic.write_bytes if isinstance(content, bytes) else atomic.write_json
-                write(run.claim(run.root / split / name), content)
+                write_file(run.claim(run.root / split / name), content)
         return {f"{split}_{name}": value for name, value in metrics.items()}

@@ -14,6 +14,7 @@ from relit.models.causal import build_decoder, fit_to_vocabulary, scored_spans
 from relit.models.generation import checked_settings, overridden
 from relit.models.packing.decoders import UnpaddedDecoder
 from relit.models.packing.token_losses import ScoredTokens
+from relit.models.tokenizer_state import tokens_beyond
 from relit.runtime.errors import RelitError
 from relit.runtime.seeds import derive
 from relit.tasks.batches import CausalLMBatch
@@ -46,8 +47,10 @@ class CausalLMModule(BaseModule):
         weight_decay: Applied to all but biases and normalisation weights.
         optimizer: Any torch optimiser; AdamW by default. It is given `lr` and `weight_decay`.
         tokenizer: A name, folder or tokenizer; the one beside `pretrained` by default.
+        added_tokens: Tokens to add to the tokenizer. The embeddings grow to hold them.
         label_smoothing: The share of each target that is spread over the vocabulary.
-        generation: Settings of transformers' `generate`, for continuing prompts.
+        generation: Settings of transformers' `generate`, for continuing prompts; by default,
+            those that the model was exported with.
         metrics: More metrics by name, each updated with (predicted ids, target ids): [tokens].
         continuation_metrics: Metrics updated with (continuations, lists of references).
             They need the DataModule's `prompt_length`.
@@ -63,6 +66,7 @@ class CausalLMModule(BaseModule):
         optimizer: OptimizerFactory | None = None,
         *,
         tokenizer: loading.TokenizerSource | None = None,
+        added_tokens: list[str] | None = None,
         label_smoothing: float = 0.0,
         generation: dict[str, Any] | None = None,
         metrics: dict[str, Metric] | None = None,
@@ -73,10 +77,11 @@ class CausalLMModule(BaseModule):
         super().__init__(lr, weight_decay, optimizer, packing=packing, compile=compile)
         check_label_smoothing(label_smoothing)
         self.label_smoothing = label_smoothing
-        self.generation = checked_settings(generation)
         self._metrics = metrics or {}
         self._continuation_metrics = continuation_metrics or {}
-        self.load_network(pretrained, build_decoder, tokenizer=tokenizer)
+        self.load_network(pretrained, build_decoder, tokenizer=tokenizer, added_tokens=added_tokens)
+        options = self._task_options({"generation": None}, generation=generation)
+        self.generation = checked_settings(options["generation"])
 
     def generate(
         self, texts: Sequence[str], *, batch_size: int = 16, seed: int = 0, **settings: Any
@@ -91,12 +96,14 @@ class CausalLMModule(BaseModule):
         """
         if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
             raise RelitError("generate takes a list of texts, such as generate(['Once upon'])")
-        if self.tokenizer is None:
-            raise RelitError("the module has no tokenizer; give it `tokenizer`")
+        tokenizer = self._usable_tokenizer(may_be_larger=True)
         if batch_size < 1:
             raise RelitError(f"batch_size must be at least 1, not {batch_size}")
         settings = overridden(self.generation, checked_settings(settings))
-        ids = prompt_ids(self.tokenizer, list(texts)) if len(texts) else []
+        ids = prompt_ids(tokenizer, list(texts)) if len(texts) else []
+        size = self.model_info().vocab_size
+        if size is not None and any(token >= size for prompt in ids for token in prompt):
+            raise RelitError(tokens_beyond(tokenizer, size))
         prompts = [Continuation(prompt, derive(seed, at)) for at, prompt in enumerate(ids)]
         for start in range(0, len(prompts), batch_size):
             write(self.model, prompts[start : start + batch_size], settings, self.tokenizer)
@@ -153,7 +160,7 @@ class CausalLMModule(BaseModule):
         if (unknown := self._unknown_id()) is not None:
             values["unknown_percent"] = scored.targets == unknown
             counted &= scored.targets != unknown
-        values |= {"accuracy": counted & (rank == 1), "mrr": counted / rank}
+        values |= {"accuracy": counted & (rank == 1), "mrr": counted.float() / rank}
         terms = {name: Term(value.float().sum(), len(rank)) for name, value in values.items()}
         for number, name in enumerate(batch.get("kind_names", ()), 1):
             of_kind: Tensor = batch["kinds"] == number

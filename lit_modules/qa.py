@@ -1,7 +1,7 @@
 """Extractive question answering."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,34 +12,38 @@ from torchmetrics import Metric
 from transformers import AutoModelForQuestionAnswering
 
 from relit.metrics.qa import qa_metric
+from relit.metrics.qa_rules import script_advice
 from relit.models.generation import evaluating
 from relit.models.loading import Pretrained, TokenizerSource, max_positions
 from relit.models.packing.encoder import encoder_inputs
 from relit.models.packing.span_loss import span_loss
 from relit.runtime.errors import RelitError
+from relit.runtime.log import log
 from relit.spans import Answer, Window, best_answer
 from relit.tasks.batches import QABatch
 from relit.tasks.handshake import WINDOW_SIZE, ModelInfo
 from relit.tasks.qa_windows import WindowSize, check_tokenizer, offsets_from, tokenised, windows
 
 from .base import BaseModule
+from .core.answers import AnswerCollector, WindowOutput
 from .core.evaluation import Evaluated, Summary, scores
 from .core.losses import Term, check_label_smoothing
 from .core.optimizer import OptimizerFactory
 
 _WINDOWS_AT_ONCE = 16
-
-
-@dataclass
-class _ScoredWindow:
-    id: str
-    context: str
-    references: list[str]
-    window: Window
+_DEFAULT_OPTIONS = {
+    "language": "en",
+    "unanswerable": False,
+    "null_threshold": 0.0,
+    "n_best": 20,
+    "max_answer_tokens": 30,
+}
 
 
 class QAModule(BaseModule):
     """Finds the answer to a question as a span of its context.
+
+    The options from `language` to `max_answer_tokens` default to those of an exported model.
 
     Args:
         pretrained: A hub name or folder; a config, to start from scratch; or a ready network.
@@ -47,13 +51,14 @@ class QAModule(BaseModule):
         weight_decay: Applied to all but biases and normalisation weights.
         optimizer: Any torch optimiser; AdamW by default. It is given `lr` and `weight_decay`.
         tokenizer: A name, folder or tokenizer; the one beside `pretrained` by default.
+        added_tokens: Tokens to add to the tokenizer. The embeddings grow to hold them.
         label_smoothing: The share of each target that is spread over the window's tokens.
-        language: Whose scoring rules apply: en (SQuAD), ko (KorQuAD), or MLQA's ar, de, es, hi,
-            vi, zh and mlqa-en.
-        unanswerable: Allow questions with no answer, as in SQuAD 2.0.
-        null_threshold: By how much "no answer" must outscore the best span.
-        n_best: Starts and ends paired per window, and candidates kept per question.
-        max_answer_tokens: The longest answer considered.
+        language: Whose scoring rules apply: en (SQuAD's, the default), ko (KorQuAD's), MLQA's ar,
+            de, es, hi, vi, zh and mlqa-en, or relit's own fr, ja and th.
+        unanswerable: Allow questions with no answer, as in SQuAD 2.0; off by default.
+        null_threshold: By how much "no answer" must outscore the best span; 0 by default.
+        n_best: Starts and ends paired per window, and candidates kept per question; 20 by default.
+        max_answer_tokens: The longest answer considered; 30 by default.
         postprocess: Replaces the choice of answer: (context, windows) to a `relit.spans.Answer`.
         metrics: More metrics by name, each updated with (predictions, lists of references).
         packing: Compute real tokens only. If off, or not possible, sorted sub-batches are used.
@@ -68,12 +73,13 @@ class QAModule(BaseModule):
         optimizer: OptimizerFactory | None = None,
         *,
         tokenizer: TokenizerSource | None = None,
+        added_tokens: list[str] | None = None,
         label_smoothing: float = 0.0,
-        language: str = "en",
-        unanswerable: bool = False,
-        null_threshold: float = 0.0,
-        n_best: int = 20,
-        max_answer_tokens: int = 30,
+        language: str | None = None,
+        unanswerable: bool | None = None,
+        null_threshold: float | None = None,
+        n_best: int | None = None,
+        max_answer_tokens: int | None = None,
         postprocess: Callable[[str, Sequence[Window]], Answer] | None = None,
         metrics: dict[str, Metric] | None = None,
         packing: bool = True,
@@ -81,19 +87,28 @@ class QAModule(BaseModule):
     ) -> None:
         super().__init__(lr, weight_decay, optimizer, packing=packing, compile=compile)
         check_label_smoothing(label_smoothing)
-        if min(n_best, max_answer_tokens) < 1:
-            raise RelitError("n_best and max_answer_tokens must be at least 1")
         self.label_smoothing = label_smoothing
-        self.unanswerable = unanswerable
-        self._metrics = {"": qa_metric(language, unanswerable), **(metrics or {})}
-        self._postprocess = postprocess or partial(
-            best_answer,
-            n_best=n_best,
-            max_answer_tokens=max_answer_tokens,
+        self.load_network(
+            pretrained,
+            AutoModelForQuestionAnswering,
+            tokenizer=tokenizer,
+            added_tokens=added_tokens,
+        )
+        options = self._task_options(
+            _DEFAULT_OPTIONS,
+            language=language,
             unanswerable=unanswerable,
             null_threshold=null_threshold,
+            n_best=n_best,
+            max_answer_tokens=max_answer_tokens,
         )
-        self.load_network(pretrained, AutoModelForQuestionAnswering, tokenizer=tokenizer)
+        if min(options["n_best"], options["max_answer_tokens"]) < 1:
+            raise RelitError("n_best and max_answer_tokens must be at least 1")
+        self.language, self.unanswerable = options.pop("language"), options["unanswerable"]
+        self._scorer = qa_metric(self.language, self.unanswerable)
+        self._script_warned = False
+        self._metrics = {"": self._scorer, **(metrics or {})}
+        self._postprocess = postprocess or partial(best_answer, **options)
 
     def answer(self, question: str, context: str) -> str:
         """The span of `context` that answers `question`, or "" if there is none.
@@ -103,10 +118,8 @@ class QAModule(BaseModule):
         for name, text in (("question", question), ("context", context)):
             if not (isinstance(text, str) and text.strip()):
                 raise RelitError(f"the {name} must be a text that is not empty, not {text!r:.60}")
-        tokenizer, stored = self.tokenizer, self._decided(WINDOW_SIZE)
+        tokenizer, stored = self._usable_tokenizer(), self._decided(WINDOW_SIZE)
         size = WindowSize(**stored) if stored else WindowSize.fitting(max_positions(self.model))
-        if tokenizer is None:
-            raise RelitError("the module has no tokenizer; give it `tokenizer`")
         check_tokenizer(tokenizer)
         record = {"question": question, "context": context, "references": []}
         (pair,) = tokenised([record], tokenizer)
@@ -135,46 +148,58 @@ class QAModule(BaseModule):
         return self.run_encoder(batch, "start_logits", "end_logits")
 
     def model_info(self) -> ModelInfo:
-        return replace(super().model_info(), task={"unanswerable": self.unanswerable})
+        task = {"unanswerable": self.unanswerable, "language": self.language}
+        return replace(super().model_info(), task=task)
 
     def loss_terms(self, batch: QABatch) -> dict[str, Term]:
-        return self._terms(batch, *self(batch))
+        losses = self._losses(self(batch), batch["start_positions"], batch["end_positions"], batch)
+        return {"loss": Term(losses.sum() / 2, len(losses))}
 
-    def _terms(self, batch: QABatch, start_logits: Tensor, end_logits: Tensor) -> dict[str, Term]:
+    def _losses(
+        self, logits: tuple[Tensor, ...], starts: Tensor, ends: Tensor, batch: QABatch
+    ) -> Tensor:
+        """The start's plus the end's loss: [windows]."""
         _, lengths = encoder_inputs(batch)
-        start = span_loss(start_logits, batch["start_positions"], lengths, self.label_smoothing)
-        end = span_loss(end_logits, batch["end_positions"], lengths, self.label_smoothing)
-        return {"loss": Term((start + end).sum() / 2, len(lengths))}
+        start = span_loss(logits[0], starts, lengths, self.label_smoothing)
+        return start + span_loss(logits[1], ends, lengths, self.label_smoothing)
 
     def evaluate_batch(self, batch: QABatch, split: str) -> Evaluated:
-        logits = self(batch)
-        terms = self._terms(batch, *logits) if "start_positions" in batch else {}
+        logits, terms = self(batch), {}
+        if "start_positions" in batch:
+            starts, ends = batch["start_positions"], batch["end_positions"]
+            losses = self._losses(logits, starts.clamp(min=0), ends.clamp(min=0), batch)
+            placed = starts >= 0  # A question may have references but no span to compare with.
+            terms["loss"] = Term(losses.where(placed, 0).sum() / 2, placed.sum())
         if "offsets" not in batch:  # A foreign loader: there is no text to answer from.
             return Evaluated(terms)
         about = batch["id"], batch["context"], batch["references"]
-        return Evaluated(terms, list(map(_ScoredWindow, *about, _with_logits(batch, logits))))
+        return Evaluated(terms, list(map(WindowOutput, *about, _with_logits(batch, logits))))
 
     def summarize_split(self, means: dict[str, float], outputs: list[Any], split: str) -> Summary:
+        """`outputs` has an `AnsweredQuestion` for each question, in place of its windows."""
         if not outputs:
             return Summary(means)
-        questions: dict[str, list[_ScoredWindow]] = {}
-        for output in outputs:
-            questions.setdefault(output.id, []).append(output)
-        answers = {
-            key: self._postprocess(parts[0].context, [part.window for part in parts])
-            for key, parts in questions.items()
-        }
         files: dict[str, Any] = {
-            "predictions.json": {key: answer.text for key, answer in answers.items()},
-            "nbest_predictions.json": {key: asdict(a)["candidates"] for key, a in answers.items()},
+            "predictions.json": {one.id: one.text for one in outputs},
+            "nbest_predictions.json": self._answers.candidates_file,
         }
         if self.unanswerable:
-            files["null_odds.json"] = {key: answer.null_odds for key, answer in answers.items()}
+            files["null_odds.json"] = {one.id: one.null_odds for one in outputs}
         if split == "predict":
             return Summary({}, files)
-        texts = [answer.text for answer in answers.values()]
-        references = [parts[0].references for parts in questions.values()]
-        return Summary(means | scores(self._metrics, texts, references), files)
+        texts, references = [one.text for one in outputs], [one.references for one in outputs]
+        if not self._script_warned and (advice := script_advice(self.language, references)):
+            log.warning(advice)
+            self._script_warned = True
+        metrics = means | scores(self._metrics, texts, references)
+        null_odds = [one.null_odds for one in outputs]
+        if self.unanswerable and None not in null_odds:
+            metrics |= self._scorer.best_thresholds(texts, references, null_odds)
+        return Summary(metrics, files)
+
+    def _output_collector(self) -> AnswerCollector:
+        self._answers = AnswerCollector(self._postprocess, self.trainer.is_global_zero)
+        return self._answers
 
 
 def _with_logits(batch: QABatch, logits: tuple[Tensor, ...]) -> list[Window]:

@@ -18,7 +18,7 @@ from transformers import (
 
 from relit.metrics.text import BLEU, ROUGE, ChrF, ExactMatch
 from relit.models import loading
-from relit.models.generation import checked_settings, generate, overridden
+from relit.models.generation import checked_settings, generate, length_settings, overridden
 from relit.models.loading import Pretrained, TokenizerSource
 from relit.models.packing.decoders import UnpaddedDecoder, UnpaddedEncoderDecoder
 from relit.models.packing.token_losses import ScoredTokens
@@ -27,6 +27,7 @@ from relit.runtime.log import log
 from relit.runtime.seeds import derive
 from relit.tasks.batches import Seq2SeqBatch
 from relit.tasks.handshake import PAIR_FORMAT, DataInfo, ModelInfo
+from relit.tasks.languages import set_languages, target_language_settings
 from relit.tasks.pairs import PairFormat, measured
 
 from .base import BaseModule
@@ -56,9 +57,11 @@ class Seq2SeqModule(BaseModule):
         weight_decay: Applied to all but biases and normalisation weights.
         optimizer: Any torch optimiser; AdamW by default. It is given `lr` and `weight_decay`.
         tokenizer: A name, folder or tokenizer; the one beside `pretrained` by default.
+        added_tokens: Tokens to add to the tokenizer. The embeddings grow to hold them.
         label_smoothing: The share of each target token that is spread over the vocabulary.
         generation: Settings of transformers' `generate`, such as {num_beams: 4}. They beat the
             model's own. With no length from either, it is the data's `max_target_length`.
+            By default they are those that the model was exported with.
         prediction_loss_only: Validate and test by the loss alone, without generating.
         scorers: Which of bleu, chrf, rouge and exact_match to report.
         metrics: More metrics by name, each updated with (predictions, lists of references).
@@ -78,6 +81,7 @@ class Seq2SeqModule(BaseModule):
         optimizer: OptimizerFactory | None = None,
         *,
         tokenizer: TokenizerSource | None = None,
+        added_tokens: list[str] | None = None,
         label_smoothing: float = 0.0,
         generation: dict[str, Any] | None = None,
         prediction_loss_only: bool = False,
@@ -94,11 +98,12 @@ class Seq2SeqModule(BaseModule):
         if samples < 0:
             raise RelitError(f"samples must be at least 0, not {samples}")
         self.label_smoothing = label_smoothing
-        self.generation = checked_settings(generation)
         self.prediction_loss_only = prediction_loss_only
         self.samples = samples
         self._metrics = {name: _SCORERS[name]() for name in scorers} | (metrics or {})
-        self.load_network(pretrained, _build, tokenizer=tokenizer)
+        self.load_network(pretrained, _build, tokenizer=tokenizer, added_tokens=added_tokens)
+        options = self._task_options({"generation": None}, generation=generation)
+        self.generation = checked_settings(options["generation"])
         config = self.model.config
         _check_kind(config)
         stored = (self._decided(PAIR_FORMAT) or {}) | {"encoder_decoder": config.is_encoder_decoder}
@@ -125,8 +130,7 @@ class Seq2SeqModule(BaseModule):
         """
         if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
             raise RelitError("generate takes a list of texts, such as generate(['A dog runs.'])")
-        if self.tokenizer is None:
-            raise RelitError("the module has no tokenizer; give it `tokenizer`")
+        set_languages(self._usable_tokenizer())
         if batch_size < 1:
             raise RelitError(f"batch_size must be at least 1, not {batch_size}")
         texts = list(texts)
@@ -145,7 +149,8 @@ class Seq2SeqModule(BaseModule):
                 "seed": [derive(seed, at) for at in chosen],
             }
             written.update(zip(chosen, self._write(batch, settings), strict=True))
-        _warn_of_limit(list(written.values()))
+        self._warn_of_minimum(settings)
+        self._warn_of_limit(list(written.values()), settings)
         if cut := sum(source.truncated for source in sources):
             log.warning(
                 f"{cut:,} of {len(texts):,} texts were cut to {form.max_source_length} tokens"
@@ -180,6 +185,13 @@ class Seq2SeqModule(BaseModule):
             if end is not None and end not in stops:
                 known = [stop for stop in stops if stop in self.tokenizer.all_special_ids]
                 own.eos_token_id = [end, *known]
+            for name, value in target_language_settings(self.tokenizer).items():
+                setattr(own, name, value)  # The export then writes that language by itself.
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if stage == "predict" or not self.prediction_loss_only:
+            self._warn_of_minimum({})
 
     def loss_terms(self, batch: Seq2SeqBatch) -> dict[str, Term]:
         scored = self(batch)
@@ -212,16 +224,19 @@ class Seq2SeqModule(BaseModule):
             for source, cut in zip(batch["source"], batch["source_truncated"], strict=True)
         ]
         rows = [row for row, source in enumerate(batch["source"]) if source.strip()]
+        language = target_language_settings(self.tokenizer)
         results = generate(
             self.model,
             [batch["prompts"][row] for row in rows],
-            overridden(self.generation, settings),
+            language | overridden(self.generation, settings),
             seeds=[batch["seed"][row] for row in rows],
             tokenizer=self.tokenizer,
             defaults={"max_new_tokens": self._format.max_target_length},
         )
         for row, (ids, hit_limit) in zip(rows, results, strict=True):
-            text = self.tokenizer.decode(ids, skip_special_tokens=True)
+            # Not every tokenizer counts its language codes as special.
+            start = int(ids[:1] == [language.get("forced_bos_token_id")])
+            text = self.tokenizer.decode(ids[start:], skip_special_tokens=True)
             outputs[row] |= {"prediction": text, "hit_limit": hit_limit}
         return outputs
 
@@ -231,7 +246,7 @@ class Seq2SeqModule(BaseModule):
         if not outputs:
             return Summary(means)
         if not self.trainer.sanity_checking:
-            _warn_of_limit(outputs)
+            self._warn_of_limit(outputs, {})
         table = [
             {"source": output["source"], "prediction": output["prediction"]}
             | ({} if split == "predict" else {"reference": "\n".join(output["references"])})
@@ -250,6 +265,35 @@ class Seq2SeqModule(BaseModule):
             name = "" if name == "rouge" and isinstance(metric, ROUGE) else name
             means |= scores({name: metric}, predictions, references)
         return Summary(means, files)
+
+    def _warn_of_minimum(self, settings: Mapping[str, Any]) -> None:
+        """A summariser's own minimum length can exceed every target, and then pads with noise."""
+        if not hasattr(self.model, "generate"):
+            return
+        lengths = length_settings(self.model, overridden(self.generation, settings))
+        least, setting = lengths.get("min", (0, ""))
+        if not self._format.encoder_decoder and "min_length" in setting:
+            least -= self._format.max_source_length  # It counts the prompt too.
+        most, limit = min(self._target_limit(), lengths.get("max", self._target_limit()))
+        if least >= most:
+            log.warning(
+                f"{setting} keeps every output from ending within {limit}; "
+                "to let outputs end, set generation: {min_length: 0}"
+            )
+
+    def _warn_of_limit(self, outputs: list[dict[str, Any]], settings: Mapping[str, Any]) -> None:
+        if count := sum(output["hit_limit"] for output in outputs):
+            lengths = length_settings(self.model, overridden(self.generation, settings))
+            limit = lengths.get("max", self._target_limit())[1]
+            minimum = f", and none may end before {lengths['min'][1]}" if "min" in lengths else ""
+            log.warning(
+                f"{count:,} of {len(outputs):,} outputs were stopped at the length limit, which is "
+                f"{limit}{minimum}; `generation` can change that"
+            )
+
+    def _target_limit(self) -> tuple[int, str]:
+        limit = self._format.max_target_length
+        return limit, f"max_target_length {limit}"
 
 
 def _build(source: str | PretrainedConfig) -> nn.Module:
@@ -271,12 +315,4 @@ def _check_kind(config: PretrainedConfig) -> None:
         raise RelitError(
             f"{config.model_type} is an encoder, which cannot write text; use an encoder-decoder "
             "such as T5, or a decoder such as GPT-2"
-        )
-
-
-def _warn_of_limit(outputs: list[dict[str, Any]]) -> None:
-    if count := sum(output["hit_limit"] for output in outputs):
-        log.warning(
-            f"{count:,} of {len(outputs):,} outputs were stopped at the length limit; "
-            "generation's max_new_tokens sets it"
         )

@@ -38,7 +38,8 @@ _FOUND = "answers without answer_start that were found, as they occur only once"
 
 def parse(record: dict[str, Any], labelled: bool) -> dict[str, Any]:
     """A row has `span` and `repairs` only if it needs them, as its keys are in its fingerprint."""
-    row: dict[str, Any] = {"id": None if record.get("id") is None else text_field(record, "id")}
+    key = next((name for name in ("id", "qid") if record.get(name) is not None), None)
+    row: dict[str, Any] = {"id": key and text_field(record, key)}
     row |= {name: text_field(record, name) for name in ("question", "context")}
     context, answers = row["context"], _answers(record) if labelled else []
     texts, given = [text for text, _ in answers], [start for _, start in answers]

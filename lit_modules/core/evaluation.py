@@ -1,16 +1,19 @@
 """One pass over a split, in which every example counts once on any number of ranks."""
 
 import math
+import shutil
 import time
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from io import IOBase
+from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 from torchmetrics import Metric
 
-from relit.runtime import ranks
+from relit.runtime import atomic, ranks
 from relit.runtime.errors import RelitError
 from relit.tasks.batches import Batch
 
@@ -36,15 +39,25 @@ class Summary:
 
     Attributes:
         metrics: They are logged and stored with the split's prefix, as in `test_f1`.
-        files: By name in the split's folder: bytes, a JSON value, or for `.jsonl` a list of them.
+        files: By name in the split's folder: bytes or an open binary file, a JSON value, or for
+            `.jsonl` a list of them.
     """
 
     metrics: dict[str, float]
     files: dict[str, Any] = field(default_factory=dict)
 
 
+class Collector(Protocol):
+    """Reduces outputs that are too large to keep. It is given all ranks' outputs at each batch."""
+
+    def add(self, outputs: list[Any]) -> None: ...
+
+    def finish(self) -> list[Any]: ...
+
+
 class EvaluationPass:
-    def __init__(self) -> None:
+    def __init__(self, collector: Collector | None = None) -> None:
+        self._collector = collector
         self._start = time.perf_counter()
         self._terms: dict[str, list[torch.Tensor]] = defaultdict(list)
         self._outputs: list[tuple[int, Any]] = []
@@ -53,8 +66,14 @@ class EvaluationPass:
 
     def add(self, batch: Batch, evaluated: Evaluated) -> None:
         self._batches += 1
-        if batch.get("filler"):
-            return
+        if not batch.get("filler"):
+            self._keep(batch, evaluated)
+        # A filler has outputs too, so that all ranks take part.
+        if self._collector is not None and evaluated.outputs:
+            self._collector.add(_in_input_order(ranks.gathered(self._outputs)))
+            self._outputs = []
+
+    def _keep(self, batch: Batch, evaluated: Evaluated) -> None:
         for name, term in evaluated.terms.items():
             self._terms[name].append(vector(list(term), term.total.device))
         # A foreign loader gives no positions, so its outputs stay in order of arrival.
@@ -79,8 +98,9 @@ class EvaluationPass:
             if count := math.fsum(size for _, size in rows):
                 means[name] = math.fsum(total for total, _ in rows) / count
         self._examples = sum(examples for _, _, examples in by_rank)
-        indexed = [pair for _, outputs, _ in by_rank for pair in outputs]
-        return means, [output for _, output in sorted(indexed, key=lambda pair: pair[0])]
+        if self._collector is not None:
+            return means, self._collector.finish()
+        return means, _in_input_order([outputs for _, outputs, _ in by_rank])
 
     def speed(self) -> dict[str, float]:
         """Call it after `gather` and the post-processing, which count too."""
@@ -88,6 +108,23 @@ class EvaluationPass:
         # A foreign loader's batches may not say how many examples they hold.
         samples = {"samples_per_second": self._examples / runtime} if self._examples else {}
         return {"runtime": runtime, **samples, "steps_per_second": self._batches / runtime}
+
+
+def _in_input_order(by_rank: list[list[tuple[int, Any]]]) -> list[Any]:
+    indexed = [pair for outputs in by_rank for pair in outputs]
+    return [output for _, output in sorted(indexed, key=lambda pair: pair[0])]
+
+
+def write_file(path: Path, content: Any) -> None:
+    """Write one of a summary's `files`."""
+    if isinstance(content, IOBase):
+        with content, atomic.replacing(path) as partial, partial.open("wb") as file:
+            content.seek(0)
+            shutil.copyfileobj(content, file)
+    elif isinstance(content, bytes):
+        atomic.write_bytes(path, content)
+    else:
+        atomic.write_json(path, content)
 
 
 def perplexity(mean_nll: float) -> float:

@@ -16,12 +16,16 @@ from transformers.utils import CONFIG_NAME
 
 from relit.models import loading
 from relit.models.heads import classes_of, start_output_layer
+from relit.models.tokenizer_state import add_tokens, tokenizer_files, tokenizer_key, tokens_beyond
 from relit.run import checkpoints, versions
 from relit.run.export import WEIGHTS_FILE
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
 from relit.tasks.handshake import DataInfo, ModelInfo
 from relit.tasks.vocabulary import origin_of
+
+# The entry of an export's config that holds the module's task options. Its name is a format.
+_TASK_OPTIONS = "relit_task_options"
 
 
 class PretrainedModule(LightningModule):
@@ -52,7 +56,11 @@ class PretrainedModule(LightningModule):
         super().__init__()
         self._set_hparams(self.__dict__.pop("_arguments"))
         self._log_hyperparams = True
-        self._tokenizer_files: dict[str, bytes] = {}
+        # The files of the tokenizer, and its key when they were made.
+        self._stored_tokenizer: tuple[str | None, dict[str, bytes]] = (None, {})
+        self._tokenizer_fault = ""
+        self._added_tokens: Sequence[str] = ()
+        self._exported_options: dict[str, Any] = {}
         # Both hold entries of `DataInfo.task`: all that apply, and those that a DataModule gave.
         self._decisions: dict[str, Any] = {}
         self._from_data: dict[str, Any] | None = None
@@ -63,6 +71,7 @@ class PretrainedModule(LightningModule):
         build: Any,
         *,
         tokenizer: loading.TokenizerSource | None = None,
+        added_tokens: Sequence[str] | None = None,
         classes: Sequence[str] | None = None,
     ) -> None:
         """Set `model` and `tokenizer`. On a resume they come from the checkpoint, with no download.
@@ -72,6 +81,7 @@ class PretrainedModule(LightningModule):
             build: One of transformers' auto classes, or a function that makes the network from a
                 name or folder, or else from a config.
             tokenizer: A name, folder or tokenizer; the one beside `pretrained` by default.
+            added_tokens: Tokens to add to the tokenizer. The embeddings grow to hold them.
             classes: The names of a classifier's outputs. Unless they are the network's own, its
                 output layer starts anew.
         """
@@ -97,19 +107,65 @@ class PretrainedModule(LightningModule):
         _align(self.model)
         if stored is not None and (generation := stored.get("generation")):
             self.model.generation_config = GenerationConfig.from_dict(json.loads(generation))
-        self.tokenizer, self._tokenizer_files = None, {}
         if stored is not None and stored["tokenizer"]:
             self.tokenizer = loading.read_tokenizer(stored["tokenizer"])
             self._tokenizer_files = stored["tokenizer"]
         elif tokenizer is not None:
-            self._use_tokenizer(loading.load_tokenizer(tokenizer))
+            self.tokenizer = loading.load_tokenizer(tokenizer)
         else:
-            self._use_tokenizer(loading.tokenizer_beside(source))
+            self.tokenizer = loading.tokenizer_beside(source, self._note_tokenizer_fault)
+        if added_tokens:
+            add_tokens(self.tokenizer, self.model, added_tokens)
+            self._added_tokens = added_tokens
+
+    def _note_tokenizer_fault(self, fault: str) -> None:
+        """It is no error yet, as the data may bring a tokenizer or need none."""
+        log.warning(fault)
+        self._tokenizer_fault = fault
+
+    @property
+    def _tokenizer_files(self) -> dict[str, bytes]:
+        """The tokenizer as it is now. Unchanged, it keeps the bytes that a checkpoint gave it."""
+        if self.tokenizer is None:
+            return {}
+        if (key := tokenizer_key(self.tokenizer)) != self._stored_tokenizer[0]:
+            self._stored_tokenizer = key, tokenizer_files(self.tokenizer)
+        return self._stored_tokenizer[1]
+
+    @_tokenizer_files.setter
+    def _tokenizer_files(self, files: dict[str, bytes]) -> None:
+        self._stored_tokenizer = tokenizer_key(self.tokenizer), files
 
     def _use_tokenizer(self, tokenizer: Any) -> None:
-        if tokenizer is not None and tokenizer is not self.tokenizer:
-            # Saved before use: calls leave their settings behind in a tokenizer's files.
-            self.tokenizer, self._tokenizer_files = tokenizer, loading.tokenizer_files(tokenizer)
+        if tokenizer is None or tokenizer is self.tokenizer:
+            return
+        if lost := [t for t in self._added_tokens if t not in tokenizer.added_tokens_encoder]:
+            raise RelitError(f"data.tokenizer lacks the added_tokens {lost}; leave it out")
+        self.tokenizer = tokenizer
+
+    def _usable_tokenizer(self, may_be_larger: bool = False) -> Any:
+        """For encoding text without a DataModule."""
+        if self.tokenizer is None:
+            raise RelitError(
+                self._tokenizer_fault or "the module has no tokenizer; give it `tokenizer`"
+            )
+        message = tokens_beyond(self.tokenizer, self.model_info().vocab_size)
+        if message and not may_be_larger:
+            raise RelitError(message)
+        return self.tokenizer
+
+    def _task_options(self, defaults: Mapping[str, Any], **given: Any) -> dict[str, Any]:
+        """Each option as given, or else as the network was exported with, or else its default."""
+        config = getattr(self.model, "config", None)
+        exported = getattr(config, _TASK_OPTIONS, {})
+        options = {
+            name: exported.get(name, default) if given[name] is None else given[name]
+            for name, default in defaults.items()
+        }
+        # A resume compares the values in force, however they were arrived at.
+        self.hparams.update({n: versions.plain(options[n]) for n in options if n in self.hparams})
+        self._exported_options = {n: v for n, v in options.items() if v != defaults[n]}
+        return options
 
     # The handshake with the DataModule.
 
@@ -137,12 +193,12 @@ class PretrainedModule(LightningModule):
     def _compare_with_data(self, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
         """Refuse or report where a checkpoint's entries differ from those of the present data."""
 
-    def _restore(self, saved: Mapping[str, Any], tokenizer_files: dict[str, bytes]) -> None:
+    def _restore(self, saved: Mapping[str, Any], files: dict[str, bytes]) -> None:
         """With the weights comes what their data decided, unless data has just decided anew."""
         now, tokenizer = self._from_data or {}, None
         self._compare_with_data(saved, now)
-        if tokenizer_files and tokenizer_files != self._tokenizer_files:
-            tokenizer = loading.read_tokenizer(tokenizer_files)
+        if files and files != self._tokenizer_files:
+            tokenizer = loading.read_tokenizer(files)
             if self.tokenizer is not None and self._from_data is not None:
                 if origin_of(tokenizer) and tokenizer.get_vocab() != self.tokenizer.get_vocab():
                     raise RelitError(
@@ -153,7 +209,7 @@ class PretrainedModule(LightningModule):
         open_entries = {k: v for k, v in saved.items() if k not in now and v is not None}
         self.use_data_info(DataInfo(tokenizer, open_entries))
         if tokenizer is not None:
-            self._tokenizer_files = tokenizer_files
+            self._tokenizer_files = files
 
     # Storing and loading.
 
@@ -175,6 +231,14 @@ class PretrainedModule(LightningModule):
         super()._load_from_state_dict(state_dict, prefix, metadata, *args, **kwargs)
 
     def _write_export(self, folder: Path) -> None:
+        if isinstance(config := getattr(self.model, "config", None), PretrainedConfig):
+            options = self._exported_options
+            # An object, such as a logits processor, cannot be stored.
+            storable = {
+                n: versions.plain(v) for n, v in options.items() if not versions.has_object(v)
+            }
+            if storable or hasattr(config, _TASK_OPTIONS):
+                setattr(config, _TASK_OPTIONS, storable)
         if hasattr(self.model, "save_pretrained"):
             self.model.save_pretrained(folder)
         else:

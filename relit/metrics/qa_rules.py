@@ -100,3 +100,11 @@ def better_language(language: str, answers: Iterable[str]) -> str | None:
     if 3 * counts[commonest] > len(letters):
         return None if commonest == language else commonest
     return "en" if letters and counts.get(language) == 0 else None
+
+
+def script_advice(language: str, references: Iterable[Iterable[str]]) -> str | None:
+    better = better_language(language, (text for answers in references for text in answers))
+    return better and (
+        f"the scoring rules of language {language} do not suit the answers' script, so F1 will "
+        f"mislead; set model.language to {better}"
+    )

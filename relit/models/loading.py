@@ -7,7 +7,7 @@ import tempfile
 import textwrap
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -22,7 +22,6 @@ from transformers.utils import CONFIG_NAME
 from relit.models.byte_tokenizer import byte_tokenizer
 from relit.models.config_keys import warn_of_unread_keys
 from relit.models.hub_kernels import refusing_hub_kernels, remove_hub_kernels
-from relit.models.tokenizer_state import tokenizer_files  # noqa: F401
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
 
@@ -158,14 +157,16 @@ def load_tokenizer(source: TokenizerSource) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def tokenizer_beside(source: str | PretrainedConfig | nn.Module) -> PreTrainedTokenizerBase | None:
+def tokenizer_beside(
+    source: str | PretrainedConfig | nn.Module, report: Callable[[str], None] = log.warning
+) -> PreTrainedTokenizerBase | None:
     """The tokenizer stored where `source` came from. If there is none, the data may bring one."""
     name = source if isinstance(source, str) else getattr(source, "name_or_path", "")
     try:
         return load_tokenizer(name) if name else None
     except RelitError as error:
         if _has_tokenizer_files(name):
-            log.warning(str(error))
+            report(str(error))
         return None
 
 

@@ -15,7 +15,7 @@ from relit.runtime.seeds import digest
 # These settings change tokens, but live in the Python object and not in its backend.
 _ENCODING_SETTINGS = (
     *("special_tokens_map", "split_special_tokens", "truncation_side", "chat_template"),
-    *("src_lang", "tgt_lang", "legacy_behaviour"),
+    *("src_lang", "tgt_lang", "legacy_behaviour", "padding_side", "model_max_length"),
 )
 _TOKENS_NAMED = 5
 
@@ -75,6 +75,8 @@ def tokens_beyond(tokenizer: Any, embeddings: int | None) -> str | None:
         return None
     vocabulary = tokenizer.get_vocab()
     beyond = sorted((t for t in vocabulary if vocabulary[t] >= embeddings), key=vocabulary.get)
+    if not beyond:
+        return None
     return (
         f"the tokenizer has {len(tokenizer):,} tokens, the model only {embeddings:,}; if it is "
         f"the model's own, set model.added_tokens to {beyond[:_TOKENS_NAMED]} or call "

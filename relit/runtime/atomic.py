@@ -92,13 +92,13 @@ def write_text(path: Path, text: str) -> None:
 def write_json(path: Path, value: Any) -> None:
     """Write JSON, or for a `.jsonl` path one item of `value` per line."""
     if path.suffix == ".jsonl":
-        lines = (_as_json(item).translate(_LINE_BREAKS) for item in value)
+        lines = (as_json(item).translate(_LINE_BREAKS) for item in value)
         write_text(path, "".join(f"{line}\n" for line in lines))
     else:
-        write_text(path, _as_json(value, indent=2) + "\n")
+        write_text(path, as_json(value, indent=2) + "\n")
 
 
-def _as_json(value: Any, indent: int | None = None) -> str:
+def as_json(value: Any, indent: int | None = None) -> str:
     """JSON has no NaN or infinity, so they become null."""
     try:
         return json.dumps(value, ensure_ascii=False, indent=indent, allow_nan=False)

@@ -162,7 +162,3 @@ def main() -> None:
     progress.counters = memoryview(mmap.mmap(counters, 0)).cast("q")
     with suppress(psutil.NoSuchProcess):
         Monitor(Settings(**settings), Attempt(**attempt), pid, dumps).run()
-
-
-if __name__ == "__main__":
-    main()

@@ -24,6 +24,10 @@ from relit.runtime import progress, signals
 HEARTBEAT_FILE = ".relit-heartbeat"
 # A process with no handler for this signal ignores it.
 DUMP_SIGNAL = signal.SIGURG
+# The pause spares a short call the cost of the imports. A signal cuts it short.
+_MONITOR = """\
+import select; select.select([0], [], [], 2)
+import relit.cluster.monitor; relit.cluster.monitor.main()"""
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,7 @@ def _monitor(arguments: str, descriptors: tuple[int, ...]) -> Iterator[int]:
     """Run the monitor, and give the descriptor of its standard input."""
     with signals.blocked():  # SLURM signals every process of a job.
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "relit.cluster.monitor", arguments],
+            [sys.executable, "-P", "-c", _MONITOR, arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             pass_fds=descriptors,

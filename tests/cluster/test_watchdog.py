@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants, hf_hub_download
 from lightning import Callback, Trainer
+from lightning.pytorch.strategies import DDPStrategy
 
 import relit
 from relit.callbacks import Requeue
@@ -45,6 +46,7 @@ def watched(work, hang_seconds=1.5, grace_seconds=None):
     settings = watchdog.Settings(hang_seconds, grace_seconds, signal.SIGUSR1, 75, 0, 1)
     relit.hold_signals()
     with watchdog.watching(settings, Attempt.begin(".")):
+        signal.raise_signal(signal.SIGUSR2)  # It means nothing, but ends the monitor's first pause.
         work()
 
 
@@ -154,6 +156,19 @@ def test_a_signal_ends_a_rank_that_holds_the_gil(tmp_path, number, requeues):
     assert "1 s after the signal" in outcome.output and "in hold_the_gil" in outcome.output
 
 
+def hang_beside_wandb():
+    import wandb
+
+    settings = wandb.Settings(x_stats_sampling_interval=0.2)
+    with wandb.init(mode="offline", settings=settings):
+        watched(threading.Event().wait, hang_seconds=3)
+
+
+def test_wandbs_system_metrics_do_not_hide_a_hang(tmp_path):
+    [outcome] = Job(hang_beside_wandb, env=fake_scontrol(tmp_path), cwd=tmp_path).wait(300)
+    assert outcome.code == 75 and len(calls(tmp_path)) == 1, outcome.output
+
+
 def wait_for_a_hung_worker():
     worker = multiprocessing.Process(target=hold_the_gil)
     worker.start()
@@ -200,7 +215,7 @@ class At(Callback):
             self.work()
 
 
-def fit(callback, options):
+def fit(callback, options, call=relit.fit):
     trainer = Trainer(
         default_root_dir="run",
         max_epochs=1,
@@ -208,7 +223,7 @@ def fit(callback, options):
         enable_progress_bar=False,
         **processes.layout(),
     )
-    relit.fit(trainer, Regressor(), BaseDataModule(Noisy(20), Noisy(8), batch_size=2))
+    call(trainer, Regressor(), datamodule=BaseDataModule(Noisy(20), Noisy(8), batch_size=2))
 
 
 @pytest.mark.parametrize("hung", [0, 1])
@@ -227,15 +242,16 @@ def work_for_long():
 
 def fit_with_a_short_default_timeout(*arguments):
     lightning_state.default_pg_timeout = short = timedelta(seconds=10)
-    defaults = sys.modules["lightning.pytorch.strategies.ddp"].DDPStrategy.__init__
-    defaults.__defaults__ = tuple(
-        short if isinstance(value, timedelta) else value for value in defaults.__defaults__
+    defaults = DDPStrategy.__init__.__defaults__
+    DDPStrategy.__init__.__defaults__ = tuple(
+        short if isinstance(value, timedelta) else value for value in defaults
     )
     fit(*arguments)
 
 
-def test_a_rank_may_wait_as_long_as_another_works(tmp_path):
-    arguments = At(work_for_long, 1), {"hang_minutes": 0.1}
+@pytest.mark.parametrize("call", [relit.fit, Trainer.fit], ids=["relit.fit", "Trainer.fit"])
+def test_a_rank_may_wait_as_long_as_another_works(tmp_path, call):
+    arguments = At(work_for_long, 1), {"hang_minutes": 0.1}, call
     options = {"ranks": 2, "env": fake_scontrol(tmp_path), "cwd": tmp_path}
     for outcome in Job(fit_with_a_short_default_timeout, *arguments, **options).wait(120):
         assert outcome.code == 0 and REPORT not in outcome.output, outcome.output

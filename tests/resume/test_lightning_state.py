@@ -4,12 +4,15 @@ When a new Lightning release fails here, callbacks/resume/lightning_state.py nee
 """
 
 import signal
+from datetime import timedelta
 
 import pytest
-from lightning import Callback
+from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.strategies import DDPStrategy
 
+from relit.callbacks.resume.lightning_state import extend_collective_timeout
 from relit.runtime import signals
 from tests.resume.test_requeue_own_module import fit, interrupt
 from tests.support.resuming import SignalAt
@@ -82,3 +85,11 @@ def test_another_jobs_hpc_checkpoint_is_ignored(tmp_path, monkeypatch):
     seen = SignalAt()
     fit(tmp_path, seen, max_epochs=1)
     assert seen.batches[0] == (0, 0)
+
+
+def test_only_the_default_timeout_of_collectives_is_extended():
+    def in_force(minutes, **options):
+        trainer = Trainer(accelerator="cpu", strategy=DDPStrategy(**options), logger=False)
+        return extend_collective_timeout(trainer, timedelta(minutes=minutes)).total_seconds() / 60
+
+    assert (in_force(60), in_force(1), in_force(60, timeout=timedelta(minutes=5))) == (60, 30, 5)

@@ -4,6 +4,7 @@ from relit.tasks.handshake import DataInfo
 
 from .base import BaseDataModule
 from .causal_lm import CausalLMDataModule
+from .chat import ChatDataModule
 from .image import ImageDataModule
 from .loader import ResumableLoader
 from .qa import QADataModule
@@ -16,6 +17,7 @@ from .text_classifier import TextClassifierDataModule
 __all__ = [
     "BaseDataModule",
     "CausalLMDataModule",
+    "ChatDataModule",
     "DataInfo",
     "ImageDataModule",
     "QADataModule",

@@ -2,8 +2,10 @@
 
 import html
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 
@@ -11,6 +13,7 @@ from relit.patches import unpatchify
 from relit.tasks.batches import CausalLMBatch, PixelBatch, QABatch, Seq2SeqBatch
 from relit.tasks.pairs import IGNORED
 from relit.tasks.sheets import sheet
+from relit.tasks.targets import lengths_and_targets
 
 _HIDDEN_GREY = 160
 
@@ -57,6 +60,8 @@ def pairs(batch: Seq2SeqBatch, tokenizer: Any, encoder_decoder: bool) -> Preview
 
 def sequences(batch: CausalLMBatch, tokenizer: Any) -> Preview:
     """A window's `context` is the overlap that an earlier window has scored."""
+    if "is_target" in batch:
+        return marked(batch, tokenizer)
     decode = str if tokenizer is None else tokenizer.decode
     rows = Preview()
     for ids, length, start in zip(
@@ -65,6 +70,23 @@ def sequences(batch: CausalLMBatch, tokenizer: Any) -> Preview:
         rows.append({"context": decode(ids[:start]), "text": decode(ids[start:length])})
     if not any(batch["extended"]):
         return Preview({"text": row["text"]} for row in rows)
+    return rows
+
+
+def marked(batch: CausalLMBatch, tokenizer: Any) -> Preview:
+    """Each row's text, with every run of targets between ⟦ and ⟧."""
+    decode = str if tokenizer is None else tokenizer.decode
+    lengths, is_target = lengths_and_targets(batch)
+    rows = Preview()
+    for ids, length, scored in zip(batch["input_ids"].tolist(), lengths, is_target, strict=True):
+        edges = [0, *np.flatnonzero(np.diff(scored[:length])) + 1, length]
+        text = ""
+        for start, stop in pairwise(edges):
+            # A run decoded alone could lose the space before its first word.
+            before, both = decode(ids[:start]), decode(ids[:stop])
+            run = both[len(before) :] if both.startswith(before) else decode(ids[start:stop])
+            text += f"⟦{run}⟧" if scored[start] else run
+        rows.append({"text": text})
     return rows
 
 

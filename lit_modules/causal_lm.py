@@ -1,4 +1,4 @@
-"""Next-token prediction, for text, code and music."""
+"""Next-token prediction, for text, code, music and conversations."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from relit.models import loading
-from relit.models.causal import build_decoder, fit_to_vocabulary, scored_spans
+from relit.models.causal import build_decoder, fit_to_vocabulary
 from relit.models.generation import checked_settings, overridden
 from relit.models.packing.decoders import UnpaddedDecoder
 from relit.models.packing.token_losses import ScoredTokens
@@ -18,12 +18,15 @@ from relit.models.tokenizer_state import tokens_beyond
 from relit.runtime.errors import RelitError
 from relit.runtime.seeds import derive
 from relit.tasks.batches import CausalLMBatch
+from relit.tasks.chat_format import CHAT_FORMAT, ChatFormat
 from relit.tasks.handshake import DataInfo, ModelInfo
+from relit.tasks.targets import lengths_and_targets
 from relit.tasks.vocabulary import origin_of, prompt_ids
 
-from .base import BaseModule
-from .core.continuation import Continuation, output_files, readable, report_cuts, write
+from .core.answering import chat_prompts, stop_ids
+from .core.continuation import Continuation, batch_prompts, output_files, report_cuts, write
 from .core.evaluation import Evaluated, Summary, perplexity, scores
+from .core.language_model import LanguageModule
 from .core.losses import Term, check_label_smoothing
 from .core.optimizer import OptimizerFactory
 
@@ -37,8 +40,8 @@ class _Output:
     continuation: Continuation | None = None
 
 
-class CausalLMModule(BaseModule):
-    """Predicts each token from those before it, and continues prompts.
+class CausalLMModule(LanguageModule):
+    """Predicts each token from those before it, continues prompts, and answers in chat.
 
     Args:
         pretrained: A hub name or folder; a config, to start from scratch; or a ready network.
@@ -53,7 +56,7 @@ class CausalLMModule(BaseModule):
             those that the model was exported with.
         metrics: More metrics by name, each updated with (predicted ids, target ids): [tokens].
         continuation_metrics: Metrics updated with (continuations, lists of references).
-            They need the DataModule's `prompt_length`.
+            They need the DataModule's `prompt_length`; in chat they score each last answer.
         packing: Compute real tokens only. If off, or not possible, sorted sub-batches are used.
         compile: Compile the network's layers with torch.compile.
     """
@@ -97,18 +100,55 @@ class CausalLMModule(BaseModule):
         if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
             raise RelitError("generate takes a list of texts, such as generate(['Once upon'])")
         tokenizer = self._usable_tokenizer(may_be_larger=True)
+        ids = prompt_ids(tokenizer, list(texts)) if len(texts) else []
+        prompts = [Continuation(prompt, derive(seed, at)) for at, prompt in enumerate(ids)]
+        settings = overridden(self.generation, checked_settings(settings))
+        return self._written(prompts, settings, batch_size, "generate")
+
+    def chat(
+        self,
+        messages: Sequence[Any],
+        *,
+        tools: Sequence[dict[str, Any]] | None = None,
+        batch_size: int = 16,
+        seed: int = 0,
+        **settings: Any,
+    ) -> Any:
+        """The assistant's next turn as a text; for a list of conversations, a list of texts.
+
+        Args:
+            messages: A conversation, as in [{"role": "user", "content": "Hello"}], or a list.
+            tools: JSON schemas of the functions that the model may call.
+            batch_size: Conversations at a time. It does not affect the result.
+            seed: With a conversation's position, decides its sampling.
+            **settings: Any of transformers' `generate`. They beat the module's `generation`.
+        """
+        is_list = isinstance(messages, list | tuple)
+        are_many = is_list and all(isinstance(one, list | tuple) for one in messages)
+        trained = self._decided(CHAT_FORMAT) or {}
+        form = ChatFormat(self._usable_tokenizer(may_be_larger=True), trained.get("variables"))
+        prompts = chat_prompts(form, messages if are_many else [messages], tools, seed)
+        settings = overridden(self.generation, checked_settings(settings))
+        settings = self._stopping_at(form.end_of_turn_id, settings)
+        answers = self._written(prompts, settings, batch_size, "chat")
+        return answers if are_many else answers[0]
+
+    def _stopping_at(self, end_of_turn: int, settings: dict[str, Any]) -> dict[str, Any]:
+        ends = stop_ids(self.model, settings, self.tokenizer, end_of_turn)
+        return settings | {"eos_token_id": ends}
+
+    def _written(
+        self, prompts: list[Continuation], settings: dict[str, Any], batch_size: int, caller: str
+    ) -> list[str]:
         if batch_size < 1:
             raise RelitError(f"batch_size must be at least 1, not {batch_size}")
-        settings = overridden(self.generation, checked_settings(settings))
-        ids = prompt_ids(tokenizer, list(texts)) if len(texts) else []
         size = self.model_info().vocab_size
-        if size is not None and any(token >= size for prompt in ids for token in prompt):
-            raise RelitError(tokens_beyond(tokenizer, size))
-        prompts = [Continuation(prompt, derive(seed, at)) for at, prompt in enumerate(ids)]
+        if size is not None and any(token >= size for one in prompts for token in one.prompt):
+            raise RelitError(tokens_beyond(self.tokenizer, size))
         for start in range(0, len(prompts), batch_size):
             write(self.model, prompts[start : start + batch_size], settings, self.tokenizer)
-        report_cuts(self.model, prompts, "generate")
-        return [readable(self.tokenizer, one.ids, after=one.prompt) for one in prompts]
+        report_cuts(self.model, prompts, caller)
+        return [one.text(self.tokenizer) for one in prompts]
 
     # The handshake, and a vocabulary that the data builds.
 
@@ -121,16 +161,17 @@ class CausalLMModule(BaseModule):
         if self.tokenizer is None and origin_of(info.tokenizer) is not None:
             fit_to_vocabulary(self.model, info.tokenizer)
         super().use_data_info(info)
+        own = getattr(self.model, "generation_config", None)
+        if own is not None and (chat := info.task.get(CHAT_FORMAT)):
+            # The export then stops at the end of a turn under plain transformers too.
+            own.eos_token_id = stop_ids(self.model, {}, self.tokenizer, chat["end_of_turn_id"])
 
     # Training and evaluation.
 
     def forward(self, batch: CausalLMBatch) -> ScoredTokens:
         """The batch's targets and the states that predict them. `.scores()` rates each one."""
-        return self._runner(UnpaddedDecoder)(batch["input_ids"], *scored_spans(batch))
-
-    def loss_terms(self, batch: CausalLMBatch) -> dict[str, Term]:
-        scored = self(batch)
-        return {"loss": Term(scored.loss(self.label_smoothing), sum(scored.counts))}
+        lengths, is_target = lengths_and_targets(batch)
+        return self._runner(UnpaddedDecoder)(batch["input_ids"], lengths, is_target=is_target)
 
     def evaluate_batch(self, batch: CausalLMBatch, split: str) -> Evaluated:
         outputs = [_Output() for _ in batch["input_ids"]]
@@ -142,15 +183,18 @@ class CausalLMModule(BaseModule):
                 pairs = torch.stack([scored.choices(), scored.targets]).int().cpu()
                 for output, tokens in zip(outputs, pairs.split(scored.counts, 1), strict=True):
                     output.tokens = tokens.numpy()
-        prompt_lengths = batch.get("prompt_lengths")
-        if prompt_lengths is None and split == "predict":
-            prompt_lengths = scored_spans(batch)[0]
-        if prompt_lengths is None and self._continuation_metrics:
+        has_prompts = "prompt_lengths" in batch or "questions" in batch or split == "predict"
+        if self._continuation_metrics and not has_prompts:
             raise RelitError("continuation_metrics need the prompts of a CausalLMDataModule")
         # Validation recurs, so it continues prompts only if something scores the result.
-        continues = prompt_lengths is not None and (split != "eval" or self._continuation_metrics)
-        if prompt_lengths is not None and continues and not batch.get("filler"):
-            self._add_continuations(batch, prompt_lengths, outputs)
+        continues = has_prompts and (split != "eval" or self._continuation_metrics)
+        if continues and not batch.get("filler"):
+            prompts, settings = batch_prompts(batch), self.generation
+            if "questions" in batch:
+                settings = self._stopping_at(self._decided(CHAT_FORMAT)["end_of_turn_id"], settings)
+            write(self.model, [one for one in prompts if one], settings, self.tokenizer)
+            for output, prompt in zip(outputs, prompts, strict=True):
+                output.continuation = prompt
         return Evaluated(terms, outputs if continues or self._metrics else [])
 
     def _terms(self, scored: ScoredTokens, batch: CausalLMBatch) -> dict[str, Term]:
@@ -172,19 +216,6 @@ class CausalLMModule(BaseModule):
         unknown = getattr(self.tokenizer, "unk_token_id", None)
         return None if unknown == getattr(self.tokenizer, "eos_token_id", None) else unknown
 
-    def _add_continuations(
-        self, batch: CausalLMBatch, prompt_lengths: list[int], outputs: list[_Output]
-    ) -> None:
-        rows, lengths = batch["input_ids"].tolist(), scored_spans(batch)[0]
-        index, names = batch.get("index", range(len(rows))), batch.get("names", [None] * len(rows))
-        for row, (ids, cut) in enumerate(zip(rows, prompt_lengths, strict=True)):
-            if cut:
-                seed = derive(batch.get("seed", 0), index[row])
-                about = names[row], ids[cut : lengths[row]]
-                outputs[row].continuation = Continuation(ids[:cut], seed, *about)
-        prompts = [output.continuation for output in outputs if output.continuation]
-        write(self.model, prompts, self.generation, self.tokenizer)
-
     def summarize_split(self, means: dict[str, float], outputs: list[Any], split: str) -> Summary:
         metrics = {name: 100 * mean for name, mean in means.items() if name not in ("loss", "nll")}
         if "loss" in means:
@@ -199,7 +230,7 @@ class CausalLMModule(BaseModule):
             report_cuts(self.model, done, split)
         if split != "predict":
             predictions = [line["prediction"] for line in files["predictions.jsonl"]]
-            references = [[readable(self.tokenizer, one.reference, one.prompt)] for one in done]
+            references = [[one.reference_text(self.tokenizer)] for one in done]
             metrics |= scores(self._continuation_metrics, predictions, references)
             metrics["hit_limit_percent"] = 100 * sum(one.hit_limit for one in done) / len(done)
         return Summary(metrics, files)

@@ -30,8 +30,8 @@ from relit.tasks.handshake import PAIR_FORMAT, DataInfo, ModelInfo
 from relit.tasks.languages import set_languages, target_language_settings
 from relit.tasks.pairs import PairFormat, measured
 
-from .base import BaseModule
 from .core.evaluation import Evaluated, Summary, perplexity, scores
+from .core.language_model import LanguageModule
 from .core.losses import Term, check_label_smoothing
 from .core.optimizer import OptimizerFactory
 from .core.samples import log_samples
@@ -48,7 +48,7 @@ _SINGLE_REFERENCE = (
 )
 
 
-class Seq2SeqModule(BaseModule):
+class Seq2SeqModule(LanguageModule):
     """Writes a target for each source: translation, summarisation and the like.
 
     Args:
@@ -71,7 +71,7 @@ class Seq2SeqModule(BaseModule):
         compile: Compile the network's layers with torch.compile.
     """
 
-    _free_on_resume = (*BaseModule._free_on_resume, "samples")
+    _free_on_resume = (*LanguageModule._free_on_resume, "samples")
 
     def __init__(
         self,
@@ -192,10 +192,6 @@ class Seq2SeqModule(BaseModule):
         super().setup(stage)
         if stage == "predict" or not self.prediction_loss_only:
             self._warn_of_minimum({})
-
-    def loss_terms(self, batch: Seq2SeqBatch) -> dict[str, Term]:
-        scored = self(batch)
-        return {"loss": Term(scored.loss(self.label_smoothing), sum(scored.counts))}
 
     def evaluate_batch(self, batch: Seq2SeqBatch, split: str) -> Evaluated:
         terms = {}

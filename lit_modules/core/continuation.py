@@ -11,7 +11,9 @@ from relit.models.generation import generate, new_token_settings
 from relit.models.loading import max_positions
 from relit.runtime.log import log
 from relit.runtime.seeds import derive
+from relit.tasks.batches import CausalLMBatch
 from relit.tasks.midi import MidiCodec, midi_settings
+from relit.tasks.targets import lengths_and_targets
 
 
 @dataclass
@@ -24,6 +26,35 @@ class Continuation:
     # What the model wrote.
     ids: list[int] = field(default_factory=list)
     hit_limit: bool = False
+    # In chat: the conversation that the prompt spells, and the answer that the data has for it.
+    messages: list[dict[str, Any]] | None = None
+    reference_answer: str | None = None
+
+    def text(self, tokenizer: Any) -> Any:
+        """What the model wrote. An answer loses the spaces that its template puts around it."""
+        written = readable(tokenizer, self.ids, after=self.prompt)
+        return written if self.messages is None else written.strip()
+
+    def reference_text(self, tokenizer: Any) -> Any:
+        if self.messages is not None:
+            return self.reference_answer
+        return readable(tokenizer, self.reference, after=self.prompt)
+
+
+def batch_prompts(batch: CausalLMBatch) -> list[Continuation | None]:
+    """For each row, what is to be continued of it, if anything. By default that is all of it."""
+    rows, lengths = batch["input_ids"].tolist(), lengths_and_targets(batch)[0]
+    index, names = batch.get("index", range(len(rows))), batch.get("names", [None] * len(rows))
+    prompts: list[Continuation | None] = []
+    for row, (ids, cut) in enumerate(zip(rows, batch.get("prompt_lengths", lengths), strict=True)):
+        seed, prompt = derive(batch.get("seed", 0), index[row]), None
+        if "questions" not in batch and cut:
+            prompt = Continuation(ids[:cut], seed, names[row], ids[cut : lengths[row]])
+        elif "questions" in batch and (question := batch["questions"][row]):
+            prompt = Continuation(question["ids"], seed, messages=question["messages"])
+            prompt.reference_answer = question["reference"]
+        prompts.append(prompt)
+    return prompts
 
 
 def write(
@@ -92,8 +123,12 @@ def output_files(continuations: list[Continuation], tokenizer: Any) -> dict[str,
     files: dict[str, Any] = {}
     lines = []
     for number, one in enumerate(continuations):
+        prediction = one.text(tokenizer)
+        if one.messages is not None:
+            known = {} if one.reference_answer is None else {"reference": one.reference_answer}
+            lines.append({"messages": one.messages, "prediction": prediction} | known)
+            continue
         prompt = readable(tokenizer, one.prompt)
-        prediction = readable(tokenizer, one.ids, after=one.prompt)
         named = {} if one.name is None else {"name": one.name}
         lines.append(named | {"prompt": prompt, "prediction": prediction})
         if codec is not None:

@@ -1,8 +1,7 @@
-"""Building a decoder-only network, and finding the targets in its batches."""
+"""Building a decoder-only network, and fitting it to a vocabulary."""
 
 from typing import Any
 
-import torch
 from torch import nn
 from transformers import (
     MODEL_FOR_MASKED_LM_MAPPING,
@@ -15,8 +14,6 @@ from transformers import (
 from relit.models.loading import build_network
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
-from relit.tasks.batches import CausalLMBatch
-from relit.tasks.pairs import IGNORED, measured
 
 
 def build_decoder(source: str | PretrainedConfig) -> nn.Module:
@@ -51,15 +48,3 @@ def fit_to_vocabulary(network: nn.Module, tokenizer: Any) -> None:
         setattr(network.config, name, getattr(tokenizer, name))
     # As a restart would make it, so that both export the same bytes.
     network.generation_config = GenerationConfig.from_model_config(network.config)
-
-
-def scored_spans(batch: CausalLMBatch) -> tuple[list[int], list[int]]:
-    """For each row, its real tokens and the index of its first target."""
-    if "lengths" in batch:
-        return batch["lengths"], batch.get("extended", [0] * len(batch["lengths"]))
-    # A foreign loader's batch, in transformers' terms.
-    ids = batch["input_ids"]
-    real = batch.get("attention_mask", torch.ones_like(ids)).bool()
-    labels = batch.get("labels", ids.where(real, IGNORED))
-    lengths, targets = measured({**batch, "labels": labels}, encoder_decoder=False)
-    return lengths, [length - count for length, count in zip(lengths, targets, strict=True)]

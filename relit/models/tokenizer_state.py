@@ -42,7 +42,9 @@ def _without_call_settings(tokenizer: Any) -> Iterator[None]:
 def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
     """What `save_pretrained` writes, whatever calls the tokenizer has served."""
     with tempfile.TemporaryDirectory() as folder, _without_call_settings(tokenizer):
-        tokenizer.save_pretrained(folder)
+        # Named chat templates stay in the config, as their files would lie in a subfolder.
+        are_named = isinstance(getattr(tokenizer, "chat_template", None), dict)
+        tokenizer.save_pretrained(folder, **{"save_jinja_files": False} if are_named else {})
         files = sorted(path for path in Path(folder).iterdir() if path.is_file())
         return {path.name: path.read_bytes() for path in files}
 

@@ -36,7 +36,8 @@ class QABatch(Batch):
 class CausalLMBatch(Batch):
     input_ids: Tensor  # [windows, length], padded on the right
     attention_mask: NotRequired[Tensor]  # [windows, length]
-    labels: NotRequired[Tensor]  # [windows, length]; from a foreign loader only
+    labels: NotRequired[Tensor]  # [windows, length], unshifted; from a foreign loader only
+    is_target: NotRequired[np.ndarray]  # [windows, length]; false where a label would be -100
     lengths: NotRequired[list[int]]
     extended: NotRequired[list[int]]  # Tokens from this index on are targets, but never the first.
     # Outside training:
@@ -44,6 +45,8 @@ class CausalLMBatch(Batch):
     kind_names: NotRequired[tuple[str, ...]]
     prompt_lengths: NotRequired[list[int]]  # 0 for a window that is not continued
     names: NotRequired[list[str | None]]
+    # In chat, for a row that is to be answered: the prompt's `ids`, `messages` and `reference`.
+    questions: NotRequired[list[dict[str, Any] | None]]
     seed: NotRequired[int]  # With a row's index, decides its sampling.
 
 

@@ -26,6 +26,7 @@ from relit.models.packing.probe import probe_rows
 from relit.models.packing.runner import Strategy, Unpadded, describe_failure, named_output
 from relit.models.packing.token_losses import ScoredTokens
 from relit.models.packing.vocabulary_head import VocabularyHead
+from relit.models.routing import Router
 from relit.runtime.log import log
 
 
@@ -35,6 +36,7 @@ class _UnpaddedLanguageModel(Unpadded):
     def __init__(self, model: nn.Module, packing: bool = True) -> None:
         super().__init__(model, packing)
         self.head: VocabularyHead | None = None
+        self.router: Router | None = None
 
     @abstractmethod
     def _call_packed(self, sides: Sequence[PaddedRows]) -> Any:
@@ -45,20 +47,26 @@ class _UnpaddedLanguageModel(Unpadded):
         """The stock model's result."""
 
     def _forward_packed(self, sides: Sequence[PaddedRows]) -> tuple[Tensor, ...]:
-        return (self._hidden(partial(self._call_packed, sides)).squeeze(0),)
+        return tuple(x.squeeze(0) for x in self._outputs(partial(self._call_packed, sides)))
 
     def _forward_padded(self, sides: Sequence[PaddedRows]) -> tuple[Tensor, ...]:
-        return (self._hidden(partial(self._call_padded, sides)),)
+        return self._outputs(partial(self._call_padded, sides))
 
-    def _hidden(self, call: Callable[[], Any]) -> Tensor:
+    def _outputs(self, call: Callable[[], Any]) -> tuple[Tensor, ...]:
+        """The head's inputs, and a router's logits if there is one: [batch, length, ...]."""
         if self.head is None:
-            return named_output(call(), "logits")
-        with self.head.bypassed() as captured:
-            call()
-        return captured[0]
+            result = call()
+            hidden = named_output(result, "logits")
+        else:
+            with self.head.bypassed() as captured:
+                result = call()
+            hidden = captured[0]
+        if self.router is None:
+            return (hidden,)
+        return hidden, self.router.logits(result).unflatten(0, hidden.shape[:2])
 
     def _final(self, outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        return outputs if self.head is None else (self.head(outputs[0]),)
+        return outputs[:1] if self.head is None else (self.head(outputs[0]),)
 
     def _choose_strategy(self, like: Sequence[PaddedRows]) -> Strategy:
         self.head = None
@@ -86,8 +94,16 @@ class UnpaddedDecoder(_UnpaddedLanguageModel):
         packing: False never packs.
     """
 
+    def __init__(self, model: nn.Module, packing: bool = True) -> None:
+        super().__init__(model, packing)
+        self.router = Router.of(model)
+
     def __call__(
-        self, input_ids: Tensor, lengths: list[int], first_scored: list[int] | None = None
+        self,
+        input_ids: Tensor,
+        lengths: list[int],
+        first_scored: list[int] | None = None,
+        is_target: np.ndarray | None = None,
     ) -> ScoredTokens:
         """Predict each row's tokens from index `max(1, first_scored)` on. Do not shift them.
 
@@ -96,26 +112,36 @@ class UnpaddedDecoder(_UnpaddedLanguageModel):
             lengths: Real tokens in each row, at least 1.
             first_scored: For each row, the length of its prompt or of its overlap with the window
                 before. A row may have nothing left to score.
+            is_target: [batch, length] on the host. Tokens at which it is false are not scored.
         """
         whole = PaddedRows({"input_ids": input_ids}, lengths)
-        # The last token predicts nothing. It is read only where it changes the rotary frequencies.
+        # The last token predicts nothing. It is read only where it changes the rotary frequencies,
+        # or counts in a router's loss.
         regime = self._rotary.regime
         needed = [n - 1 if n > 1 and regime(n - 1) == regime(n) else n for n in lengths]
-        read = PaddedRows(whole.tensors, needed)
-        (hidden,) = self._run([read])
+        needed = needed if self.router is None else lengths
+        hidden, *router_logits = self._run([PaddedRows(whole.tensors, needed)])
 
         firsts = [0] * len(lengths) if first_scored is None else first_scored
         starts = [min(max(1, first), n) for first, n in zip(firsts, lengths, strict=True)]
-        counts = [length - start for start, length in zip(starts, lengths, strict=True)]
         columns = np.arange(input_ids.shape[1])
         scored = (columns >= np.array(starts)[:, None]) & (columns < np.array(lengths)[:, None])
+        if is_target is not None:
+            scored &= is_target
         row, column = scored.nonzero()
         # Each target's place in the flattened batch, and that of the state that predicts it.
         places = [row * len(columns) + column, (np.cumsum(needed) - needed)[row] + column - 1]
         target_index, state_index = to_device(torch.from_numpy(np.stack(places)), input_ids.device)
         if len(state_index) < len(hidden):
             hidden = hidden.index_select(0, state_index)
-        return ScoredTokens(hidden, input_ids.flatten()[target_index].long(), counts, self.head)
+        targets, counts = input_ids.flatten()[target_index].long(), scored.sum(axis=1).tolist()
+        return ScoredTokens(hidden, targets, counts, self.head, self.router, *router_logits)
+
+    def _choose_strategy(self, like: Sequence[PaddedRows]) -> Strategy:
+        if self.router is not None:
+            example = [side.select([0]) for side in probe_rows(self.model, like)]
+            self.router.check(self.model, self._call_padded(example))
+        return super()._choose_strategy(like)
 
     def _call_packed(self, sides: Sequence[PaddedRows]) -> Any:
         (rows,) = sides

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from relit.models.cpu.kernels import add_product, linear
 from relit.models.packing.attention import compute_dtype
 from relit.models.packing.vocabulary_head import VocabularyHead
+from relit.models.routing import Router
 
 # Logits held at once: 32 MB on a CPU, and 256 MB where launching kernels costs more.
 _CPU_CHUNK_LOGITS = 2**23
@@ -43,12 +44,16 @@ class ScoredTokens:
         targets: [tokens].
         counts: Tokens of each example, on the host: `values.split(counts)` is per example.
         head: None for a model whose head cannot run apart from it; `hidden` is then its logits.
+        router: For a mixture of experts that asks for its auxiliary loss.
+        router_logits: The input of `router.loss`: [all real tokens, layers, experts].
     """
 
     hidden: Tensor
     targets: Tensor
     counts: list[int]
     head: VocabularyHead | None
+    router: Router | None = None
+    router_logits: Tensor | None = None
 
     def loss(self, label_smoothing: float = 0.0) -> Tensor:
         """Cross-entropy summed over the tokens: a float32 scalar. Divide by `sum(counts)`.

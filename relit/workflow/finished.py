@@ -7,7 +7,7 @@ from lightning import LightningDataModule, LightningModule
 
 from relit.callbacks.resume import run_settings
 from relit.datamodules import BaseDataModule
-from relit.datamodules.streaming.loader import Notes
+from relit.datamodules.pipeline.notes import Notes
 from relit.run import checkpoints, versions
 from relit.run.directory import RunDirectory
 from relit.run.weights import newest_checkpoint

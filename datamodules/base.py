@@ -12,6 +12,7 @@ from lightning import LightningDataModule
 from torch.utils.data import default_collate
 
 from relit.models.loading import TokenizerSource, load_tokenizer
+from relit.models.tokenizer_state import tokens_beyond
 from relit.run.directory import RunDirectory
 from relit.runtime import ranks
 from relit.runtime.advice import NoValidationData, hide_needless_advice
@@ -149,6 +150,7 @@ class BaseDataModule(LightningDataModule):
         self._stream_notes = Notes()
         self.model_info = ModelInfo()
         self._tokenizer: Any = None
+        self._tokenizer_fault = ""
         self._prepared: dict[str, Prepared] = {}
         self._watchers: list[WatchesSignals] = []
 
@@ -315,11 +317,15 @@ class BaseDataModule(LightningDataModule):
         self._tokenizer = self._choose_tokenizer()
 
     def _choose_tokenizer(self) -> Any:
-        if self.tokenizer is None:
-            return self.model_info.tokenizer
-        tokenizer, limit = load_tokenizer(self.tokenizer), self.model_info.vocab_size
-        if limit is not None and (size := len(tokenizer)) > limit:
-            raise RelitError(f"the tokenizer has {size:,} tokens, the model only {limit:,}")
+        info, is_own = self.model_info, self.tokenizer is not None
+        tokenizer = info.tokenizer if self.tokenizer is None else load_tokenizer(self.tokenizer)
+        # The module's tokenizer is refused only by a task that encodes with it.
+        if tokenizer is None:
+            self._tokenizer_fault = info.tokenizer_fault
+        else:
+            self._tokenizer_fault = tokens_beyond(tokenizer, info.vocab_size) or ""
+            if is_own and self._tokenizer_fault:
+                raise RelitError(self._tokenizer_fault)
         return tokenizer
 
     def _preparation(self) -> Preparation:

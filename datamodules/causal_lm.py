@@ -88,8 +88,9 @@ class CausalLMDataModule(TaskDataModule):
         if self.model_info.task.get("needs_prompts") and self.prompt_length is None:
             raise RelitError("continuation_metrics need prompts; set data.prompt_length")
         self._vocab_size = self.model_info.vocab_size
-        if self.format == "documents":
-            _ = self.active_tokenizer  # It raises if there is none.
+        # A tokenizer that is larger than the model may serve here, as every id is checked.
+        if self.format == "documents" and self._tokenizer is None:
+            _ = self.active_tokenizer  # It raises, with the cause.
         if self.format == "midi":
             self._agree_on_midi()
         elif self.format in _TREE_FORMATS and self._tokenizer is None:

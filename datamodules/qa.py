@@ -101,9 +101,7 @@ class QADataModule(TaskDataModule):
             if cut[0]["start_positions"] == IGNORED:
                 notes["questions without answer_start, which have scores but no loss"] += 1
             notes.update(record["repairs"] or ())
-            # A stream's records are not numbered, so one without an id goes by its place.
-            named = record | {"id": record["id"] or record["origin"]}
-            yield from (named | window for window in cut)
+            yield from (record | window for window in cut)
 
     def collate_examples(self, examples: list[dict[str, Any]], split: str) -> dict[str, Any]:
         inputs = [name for name in _INPUTS if name in self._tokenizer.model_input_names]

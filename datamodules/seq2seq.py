@@ -11,7 +11,9 @@ import pyarrow as pa
 from relit.runtime.errors import RelitError
 from relit.tasks.batches import Seq2SeqBatch
 from relit.tasks.handshake import PAIR_FORMAT, DataInfo
+from relit.tasks.languages import set_languages
 from relit.tasks.pairs import IGNORED, PairFormat, Tokens, measured
+from relit.tasks.special_tokens import undelimited
 
 from . import preview
 from .pipeline.padding import padded
@@ -42,7 +44,9 @@ class Seq2SeqDataModule(TaskDataModule):
         separator: Put after the source, for decoder-only models; likewise, or else a newline.
         max_source_length: Tokens kept of a source, all additions included; up to 512 by default.
         max_target_length: Tokens of a target that the loss covers; up to 256 by default.
-        languages: The source's and the target's key in records like {translation: {en:, de:}}.
+        languages: The source's and the target's key in records like {translation: {en:, de:}};
+            for NLLB, mBART and M2M100, also their codes, as in [deu_Latn, fra_Latn].
+        language_codes: Those two codes, where they differ from the records' keys.
     """
 
     prefix: str | None = None
@@ -50,6 +54,7 @@ class Seq2SeqDataModule(TaskDataModule):
     max_source_length: int | None = None
     max_target_length: int | None = None
     languages: tuple[str, str] | None = None
+    language_codes: tuple[str, str] | None = None
 
     record_fields = ("source", "target", "true_labels", "translation")
     label_fields = ("target", "true_labels")
@@ -59,6 +64,9 @@ class Seq2SeqDataModule(TaskDataModule):
 
     def configure_task(self, records: Callable[[str], Any]) -> None:
         tokenizer, known = self.active_tokenizer, self.model_info.task.get("pair_format")
+        self._codes = set_languages(tokenizer, self.language_codes or self.languages)
+        if self.language_codes and self._codes is None:
+            raise RelitError(f"language_codes: a {type(tokenizer).__name__} has no language codes")
         # With no module attached, batches take transformers' layout for encoder-decoders.
         known = known or PairFormat.fitting(True, None)
         self._format = PairFormat.fitting(
@@ -86,7 +94,7 @@ class Seq2SeqDataModule(TaskDataModule):
         return pair_records.parse(record, labelled, self.languages)
 
     def example_settings(self) -> dict[str, Any]:
-        return asdict(self._format)
+        return asdict(self._format) | ({"language codes": self._codes} if self._codes else {})
 
     def example_schema(self, split: str) -> pa.Schema:
         return pa.schema(_TOKENS | ({} if split == "train" else _FOR_SCORING))
@@ -114,6 +122,7 @@ class Seq2SeqDataModule(TaskDataModule):
                 lacking = not unknown.isdisjoint(tokens.ids)
                 notes[f"{side}s with text that the tokenizer does not know"] += lacking
             yield record | {
+                "references": undelimited(record["references"], tokenizer),
                 "source_ids": source.ids,
                 "target_ids": target.ids,
                 "source_truncated": source.truncated,

@@ -52,6 +52,8 @@ class TaskDataModule(BaseDataModule):
     @property
     def active_tokenizer(self) -> Any:
         """The tokenizer to encode with: the `tokenizer` argument's, or else the module's."""
+        if self._tokenizer_fault:
+            raise RelitError(self._tokenizer_fault)
         if self._tokenizer is None:
             how = "" if self.trainer else ", and pass the module to show_batch"
             raise RelitError(

@@ -35,6 +35,7 @@ class TextClassifierModule(Classifier):
         weight_decay: Applied to all but biases and normalisation weights.
         optimizer: Any torch optimiser; AdamW by default. It is given `lr` and `weight_decay`.
         tokenizer: A name, folder or tokenizer; the one beside `pretrained` by default.
+        added_tokens: Tokens to add to the tokenizer. The embeddings grow to hold them.
         label_smoothing: The share of each target that training spreads over the classes.
         metrics: More metrics by name, each updated with (logits or scores, targets) as tensors.
         packing: Compute real tokens only. If off, or not possible, sorted sub-batches are used.
@@ -49,6 +50,7 @@ class TextClassifierModule(Classifier):
         optimizer: OptimizerFactory | None = None,
         *,
         tokenizer: TokenizerSource | None = None,
+        added_tokens: list[str] | None = None,
         label_smoothing: float = 0.0,
         metrics: dict[str, Metric] | None = None,
         packing: bool = True,
@@ -58,7 +60,12 @@ class TextClassifierModule(Classifier):
         check_label_smoothing(label_smoothing)
         self.label_smoothing = label_smoothing
         self._metrics = metrics or {}
-        self.load_network(pretrained, AutoModelForSequenceClassification, tokenizer=tokenizer)
+        self.load_network(
+            pretrained,
+            AutoModelForSequenceClassification,
+            tokenizer=tokenizer,
+            added_tokens=added_tokens,
+        )
         self.use_data_info(DataInfo(task=self._published_classes()))
 
     def classify(
@@ -72,14 +79,11 @@ class TextClassifierModule(Classifier):
             details: Give dicts instead, as in predictions.jsonl, with every class's probability.
         """
         pairs = _as_pairs(texts)
-        if self.tokenizer is None:
-            raise RelitError("the module has no tokenizer; give it `tokenizer`")
+        tokenizer = self._usable_tokenizer()
         if batch_size < 1:
             raise RelitError(f"batch_size must be at least 1, not {batch_size}")
-        length = fitting_length(
-            self._decided(MAX_LENGTH), max_positions(self.model), self.tokenizer
-        )
-        rows, cut = encoded(self.tokenizer, pairs, length)
+        length = fitting_length(self._decided(MAX_LENGTH), max_positions(self.model), tokenizer)
+        rows, cut = encoded(tokenizer, pairs, length)
         if cut:
             log.warning(f"{cut:,} of {len(rows):,} texts were cut to {length} tokens")
         lines = []

@@ -8,7 +8,7 @@ from typing import Any
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
 
-from . import limits, parquet
+from . import limits, parquet, squad
 from .faults import BadRecord
 from .files import format_suffix
 from .lines import decoded, encoding_fault, read_lines, read_whole
@@ -18,8 +18,6 @@ from .tables import read_table
 # Each record comes with its origin. A `BadRecord` stands in the place of one that cannot be read.
 Records = Iterator[tuple[str, Any]]
 Reader = Callable[[str, ReadOptions], Records]
-
-_JSON_TYPES: dict[type, str] = {list: "a list", str: "a string"}
 
 
 def read_file(path: str, options: ReadOptions) -> Records:
@@ -65,8 +63,9 @@ def _read_json(path: str, options: ReadOptions) -> Records:
     lines = filled_lines(path)
     head = list(islice(lines, 2))
     if _are_json_lines(path, head):
-        for number, line in chain(head, lines):
-            yield json_record(path, number, line)
+        records = (json_record(path, number, line) for number, line in chain(head, lines))
+        nested = "question" in options.fields and head and squad.is_nested(head[0][1])
+        yield from squad.line_records(path, records) if nested else records
         return
     try:
         if len(head) == 1 and not encoding_fault(head[0][1]):  # The file has been read to its end.
@@ -85,8 +84,11 @@ def filled_lines(path: str) -> Iterator[tuple[int, str]]:
 
 
 def is_json_lines(path: str) -> bool:
-    is_json = "json" in format_suffix(path)
-    return is_json and _are_json_lines(path, list(islice(filled_lines(path), 2)))
+    """Whether each line is one record, in JSON."""
+    if "json" not in format_suffix(path):
+        return False
+    head = list(islice(filled_lines(path), 2))
+    return _are_json_lines(path, head) and not (head and squad.is_nested(head[0][1]))
 
 
 def _are_json_lines(path: str, head: list[tuple[int, str]]) -> bool:
@@ -148,65 +150,10 @@ def _document_records(path: str, document: Any, wanted: list[str]) -> Records:
             f"but the file {found}"
         )
     if is_squad:
-        yield from _squad_records(path, items)
+        yield from squad.records(path, items)
     else:
         for number, item in enumerate(items, 1):
             yield f"{path}, item {number}", item
-
-
-def _squad_records(path: str, articles: list[Any]) -> Records:
-    for article_number, article in enumerate(articles, 1):
-        in_article = f"{path}, article {article_number}"
-        try:
-            paragraphs = _member(article, "paragraphs", list, in_article)
-        except BadRecord as bad:
-            yield bad.origin, bad
-            continue
-        for number, paragraph in enumerate(paragraphs, 1):
-            yield from _paragraph_records(path, paragraph, f"{in_article}, paragraph {number}")
-
-
-def _paragraph_records(path: str, paragraph: Any, in_paragraph: str) -> Records:
-    try:
-        entries = _member(paragraph, "qas", list, in_paragraph)
-    except BadRecord as bad:
-        yield bad.origin, bad
-        return
-    for number, entry in enumerate(entries, 1):
-        origin = f"{in_paragraph}, question {number}"
-        if isinstance(entry, dict) and "id" in entry:
-            origin = f"{path}, question {entry['id']}"
-        try:
-            record: Any = _squad_record(entry, _member(paragraph, "context", str, origin), origin)
-        except BadRecord as bad:
-            record = bad
-        yield origin, record
-
-
-def _squad_record(entry: Any, context: str, origin: str) -> dict[str, Any]:
-    question = _member(entry, "question", str, origin)
-    record = {"id": entry["id"]} if "id" in entry else {}
-    record |= {"question": question, "context": context}
-    impossible = entry.get("is_impossible")
-    if impossible not in (True, False, None):  # The string "false" would count as true.
-        raise BadRecord(origin, f"'is_impossible' must be true or false, not {impossible!r}")
-    if impossible or "answers" in entry:
-        answers = [] if impossible else _member(entry, "answers", list, origin)
-        record["answers"] = {
-            key: [_member(answer, key, object, f"{origin}, answer") for answer in answers]
-            for key in ("text", "answer_start")
-        }
-    return record
-
-
-def _member(parent: Any, key: str, kind: type, origin: str) -> Any:
-    if not isinstance(parent, dict):
-        raise BadRecord(origin, f"expected an object with {key!r}, not {parent!r:.60}")
-    if key not in parent:
-        raise BadRecord(origin, f"SQuAD's layout needs {key!r} here; found {list(parent)[:8]}")
-    if not isinstance(parent[key], kind):
-        raise BadRecord(origin, f"{key!r} must be {_JSON_TYPES[kind]}, not {parent[key]!r:.60}")
-    return parent[key]
 
 
 _READERS: dict[str, Reader] = {

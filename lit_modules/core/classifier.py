@@ -10,10 +10,11 @@ from torchmetrics import Metric
 
 from relit.metrics.labels import class_scores, score_correlation
 from relit.models.heads import classes_of, classification_loss, name_outputs, start_output_layer
+from relit.models.packing.layout import to_device
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
 from relit.tasks.handshake import DataInfo
-from relit.tasks.labels import LabelSet
+from relit.tasks.labels import LabelSet, as_number
 
 from ..base import BaseModule
 from .evaluation import Evaluated, Summary, scores
@@ -42,15 +43,16 @@ class Classifier(BaseModule):
         super().use_data_info(info)
 
     def loss_terms(self, batch: Any) -> dict[str, Term]:
-        return {"loss": _loss(self(batch), batch["labels"], self.label_smoothing)}
+        return {"loss": _loss(self(batch), _targets(batch), self.label_smoothing)}
 
     def evaluate_batch(self, batch: Any, split: str) -> Evaluated:
         logits = self(batch).float()
         unknown = [None] * len(logits)
         labelled = "labels" in batch
-        targets = batch["labels"].tolist() if labelled else unknown
+        labels = _targets(batch) if labelled else None
+        targets = unknown if labels is None else labels.tolist()
         outputs = map(_Output, logits.tolist(), targets, batch.get("record_ids", unknown))
-        return Evaluated({"loss": _loss(logits, batch["labels"])} if labelled else {}, [*outputs])
+        return Evaluated({} if labels is None else {"loss": _loss(logits, labels)}, [*outputs])
 
     def summarize_split(self, means: dict[str, float], outputs: list[Any], split: str) -> Summary:
         if not outputs:
@@ -105,6 +107,15 @@ class Classifier(BaseModule):
             raise RelitError(
                 f"{change}; list its own in `classes`, or make the module with load_from_checkpoint"
             )
+
+
+def _targets(batch: Any) -> Tensor:
+    """Under a true 16-bit precision Lightning rounds a batch's scores, so they are read again."""
+    labels = batch["labels"]
+    if labels.dtype not in (torch.bfloat16, torch.float16) or "true_labels" not in batch:
+        return labels
+    exact = torch.tensor(list(map(as_number, batch["true_labels"])), dtype=torch.float32)
+    return to_device(exact, labels.device)
 
 
 def _loss(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Term:

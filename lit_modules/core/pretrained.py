@@ -173,7 +173,8 @@ class PretrainedModule(LightningModule):
         """What the DataModule is told before it reads any data."""
         vocab_size = getattr(getattr(self.model, "config", None), "vocab_size", None)
         positions = loading.max_positions(self.model)
-        return ModelInfo(self.tokenizer, vocab_size, positions, classes_of(self.model))
+        classes, fault = classes_of(self.model), self._tokenizer_fault
+        return ModelInfo(self.tokenizer, vocab_size, positions, classes, tokenizer_fault=fault)
 
     def use_data_info(self, info: DataInfo) -> None:
         """Take on what the data decided: from a DataModule, or else from a checkpoint."""

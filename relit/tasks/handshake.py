@@ -19,6 +19,7 @@ class ModelInfo:
         max_positions: The longest input that it can read, if it has a limit.
         classes: The names of its outputs, from its config's `id2label`.
         task: Whatever else this task's DataModule has to know, by name.
+        tokenizer_fault: Why the tokenizer beside the network did not load, if it did not.
     """
 
     tokenizer: Any = None
@@ -26,6 +27,7 @@ class ModelInfo:
     max_positions: int | None = None
     classes: tuple[str, ...] = ()
     task: Mapping[str, Any] = field(default_factory=dict)
+    tokenizer_fault: str = ""
 
 
 @dataclass(frozen=True)

@@ -175,10 +175,14 @@ class BaseModule(PretrainedModule):
         stepped = (batch_idx + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch
         interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
         if stepped and interval and (self.global_step % interval == 0 or trainer.should_stop):
-            self._record_losses()
+            # A step logged here would outrank the next one's when ModelCheckpoint names a file.
+            self._record_losses({"epoch": self._position()["epoch"]})
 
     def on_train_epoch_end(self) -> None:
-        self._record_losses()
+        self._record_losses(self._position())
+
+    def _leave_out_step_if(self, skipped: Tensor) -> None:
+        self._history.leave_out_step_if(skipped)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
@@ -195,10 +199,10 @@ class BaseModule(PretrainedModule):
         history.load_state_dict(checkpoint["relit_losses"])
         return history.summary(self.term_weights)
 
-    def _record_losses(self) -> None:
+    def _record_losses(self, position: dict[str, float]) -> None:
         losses = self._history.flush(self.term_weights)
         rate = {"lr": self._last_lr} if losses else {}
-        self._record(self._position() | losses | rate, on_bar="loss_aggr")
+        self._record(position | losses | rate, on_bar="loss_aggr")
 
     def _position(self) -> dict[str, float]:
         trainer = self.trainer

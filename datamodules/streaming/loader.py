@@ -6,7 +6,9 @@ from relit.runtime.errors import RelitError
 
 from ..pipeline.loader import SplitLoader
 from .manifest import shard_changes
+from .order import Order
 from .reading import Stream
+from .shards import StoredShard
 
 _CHANGES_SHOWN = 5
 
@@ -40,6 +42,16 @@ class StreamLoader(SplitLoader):
                 f"since the checkpoint, {shown}. "
                 "Restore the data, or choose another trainer.default_root_dir"
             )
+
+    def _name_examples(self, epoch: int, start: int, stop: int) -> list[str]:
+        """By shard and row, as a position in a shuffled stream leads nobody to a record."""
+        order, names = Order(self._stream.plan), []
+        for position in super()._name_examples(epoch, start, stop):
+            _, window, offset = order.locate(epoch, int(position))
+            shard, row = window[offset]
+            place = f" of {shard.paths[0]}" if isinstance(shard, StoredShard) else ""
+            names.append(f"{row}{place}")
+        return names
 
     def _order(self, epoch: int) -> range:
         return range(len(self._stream))

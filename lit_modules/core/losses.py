@@ -10,6 +10,8 @@ from relit.models.packing.layout import to_device
 from relit.runtime import ranks
 from relit.runtime.errors import RelitError
 
+_MOST_STEPS_ON_DEVICE = 1000
+
 
 class Term(NamedTuple):
     """A sum over a batch, never a mean, and the number of things summed."""
@@ -84,9 +86,13 @@ class LossHistory:
     def __init__(self) -> None:
         self.names: list[str] = []
         self._open_step: Tensor | None = None
+        # Steps that are still on the device, and whether each was skipped, where that is known.
+        self._closed_steps: list[Tensor] = []
+        self._skipped: dict[int, Tensor] = {}
+        # The rest is on the host.
         self._last_step: Tensor | None = None
         self._unlogged: Tensor | None = None
-        self._overall: Tensor | None = None  # float64, on the host
+        self._overall: Tensor | None = None  # float64
 
     def add(self, terms: Mapping[str, Term], examples: int, weight: float) -> None:
         self.names = list(terms)
@@ -98,18 +104,37 @@ class LossHistory:
     def close_step(self) -> None:
         if self._open_step is None:  # A subclass has a `training_step` of its own.
             return
-        step, self._open_step = ranks.summed(self._open_step), None
-        self._last_step = step
-        self._unlogged = step if self._unlogged is None else self._unlogged.to(step.device) + step
+        if len(self._closed_steps) >= _MOST_STEPS_ON_DEVICE:
+            self._fetch_steps()
+        self._closed_steps.append(ranks.summed(self._open_step))
+        self._open_step = None
+
+    def leave_out_step_if(self, skipped: Tensor) -> None:
+        """Drop the step just closed from all means if the scalar `skipped` turns out to be 1."""
+        if self._closed_steps:
+            self._skipped[len(self._closed_steps) - 1] = skipped
+
+    def _fetch_steps(self) -> None:
+        if not self._closed_steps:
+            return
+        flags = torch.stack(list(self._skipped.values())).tolist() if self._skipped else []
+        skipped = dict(zip(self._skipped, flags, strict=True))
+        # Adding one at a time keeps the rounding independent of when steps are fetched.
+        for number, step in enumerate(torch.stack(self._closed_steps).cpu()):
+            if not skipped.get(number):
+                self._last_step = step = step.clone()
+                self._unlogged = step if self._unlogged is None else self._unlogged + step
+        self._closed_steps, self._skipped = [], {}
 
     def flush(self, weights: Mapping[str, float]) -> dict[str, float]:
         """The last step's means, and as `<name>_aggr` those since the previous flush."""
+        self._fetch_steps()
         if self._unlogged is None or self._last_step is None:
             return {}
-        unlogged, self._unlogged = self._unlogged.cpu().double(), None
+        unlogged, self._unlogged = self._unlogged.double(), None
         self._overall = unlogged if self._overall is None else self._overall + unlogged
         since = {f"{name}_aggr": mean for name, mean in self._means(unlogged, weights).items()}
-        return self._means(self._last_step.cpu().double(), weights) | since
+        return self._means(self._last_step.double(), weights) | since
 
     def summary(self, weights: Mapping[str, float]) -> dict[str, float]:
         if self._overall is None:
@@ -118,11 +143,13 @@ class LossHistory:
         return self._means(self._overall, weights) | ({"samples": examples} if examples else {})
 
     def state_dict(self) -> dict[str, Any]:
+        self._fetch_steps()
         tensors = {"last": self._last_step, "unlogged": self._unlogged, "overall": self._overall}
-        return {"names": self.names} | {k: v if v is None else v.cpu() for k, v in tensors.items()}
+        return {"names": self.names} | tensors
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.names, self._open_step = state["names"], None
+        self._closed_steps, self._skipped = [], {}
         self._last_step, self._unlogged = state["last"], state["unlogged"]
         self._overall = state["overall"]
 

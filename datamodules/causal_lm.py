@@ -15,6 +15,7 @@ import torch
 from relit.runtime.errors import RelitError
 from relit.tasks.batches import CausalLMBatch
 from relit.tasks.midi import MidiCodec, midi_settings
+from relit.tasks.targets import lengths_and_targets
 from relit.tasks.vocabulary import origin_of
 
 from . import preview
@@ -25,11 +26,16 @@ from .task import TaskDataModule
 from .text import sequences
 from .text.sequence_files import SUFFIXES, read_files
 from .text.syntax_trees import KINDS
+from .text.token_batches import token_batch
 from .text.token_windows import TokenDtype, check_ids, windows
 
 _DEFAULT_LENGTH = 1024
 _TREE_FORMATS = ("py150", "python")
-_WINDOW = {"input_ids": pa.list_(pa.int32()), "extended": pa.int32()}
+_WINDOW = {
+    "input_ids": pa.list_(pa.int32()),
+    "extended": pa.int32(),
+    "is_target": pa.list_(pa.bool_()),
+}
 _FOR_SCORING = {"kinds": pa.binary(), "prompt_length": pa.int32(), "name": pa.string()}
 
 
@@ -62,7 +68,7 @@ class CausalLMDataModule(TaskDataModule):
     vocabulary_size: int = 100_000
     midi: dict[str, Any] | None = None
 
-    record_fields = ("text", "tokens", "extended")
+    record_fields = ("text", "tokens", "extended", "labels", "position_ids")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -194,7 +200,7 @@ class CausalLMDataModule(TaskDataModule):
                 ids = ids[: self.prompt_length]
                 about = {"kinds": None, "prompt_length": len(ids), "name": record["name"]}
                 yield {"input_ids": ids, "extended": 0, **about}
-            elif len(ids) <= max(1, record["extended"]):
+            elif not _has_target(record, 0, len(ids)):
                 notes["sequences with no token to predict were skipped"] += 1
             else:
                 yield from self._windows(record, ids, kinds, split)
@@ -205,7 +211,7 @@ class CausalLMDataModule(TaskDataModule):
         stride = self.stride or (self._length - 1 if split == "train" else self._length // 2)
         prompt_length = min(self.prompt_length or 0, len(ids) - 1)
         for start, stop, extended in windows(len(ids), self._length, stride):
-            if stop <= record["extended"]:
+            if not _has_target(record, start + extended, stop):
                 continue
             window = ids[start:stop].astype(np.int32)
             if self.format == "midi":
@@ -213,6 +219,7 @@ class CausalLMDataModule(TaskDataModule):
             yield {
                 "input_ids": window,
                 "extended": max(extended, record["extended"] - start),
+                "is_target": record.get("is_target") and record["is_target"][start:stop],
                 "kinds": kinds and kinds[start:stop],
                 "prompt_length": prompt_length,
                 "name": record["name"],
@@ -221,24 +228,14 @@ class CausalLMDataModule(TaskDataModule):
 
     def collate_examples(self, examples: list[dict[str, Any]], split: str) -> dict[str, Any]:
         rows = [example["input_ids"] for example in examples]
-        lengths = [len(row) for row in rows]
-        mask = padded([[1] * length for length in lengths], 0)
-        if self.collator is None:
-            ids = padded(rows, 0)
-        else:
-            collated = self.collator([{"input_ids": list(row)} for row in rows])
-            ids, width = collated["input_ids"], mask.shape[1]
-            own_mask = collated.get("attention_mask", mask)
-            if ids.shape[1] < width or not torch.equal(own_mask[:, :width].long(), mask):
-                raise RelitError("the collator must keep each length, and pad on the right")
-            ids = ids[:, :width]
-        extended = [example["extended"] for example in examples]
-        batch = {"input_ids": ids, "attention_mask": mask, "lengths": lengths, "extended": extended}
+        batch: Any = token_batch(rows, [e.get("is_target") for e in examples], self.collator)
+        batch["extended"] = [example["extended"] for example in examples]
         if split == "train":
             return batch
         if self.format in _TREE_FORMATS and split != "predict":
-            kinds = b"".join(e["kinds"][max(1, e["extended"]) :] for e in examples)
-            batch |= {"kinds": torch.tensor(list(kinds), dtype=torch.uint8), "kind_names": KINDS}
+            kinds = padded([list(example["kinds"]) for example in examples], 0).byte()
+            is_target = torch.from_numpy(lengths_and_targets(batch)[1])
+            batch |= {"kinds": kinds[is_target], "kind_names": KINDS}
         if self.prompt_length or split == "predict":
             batch["prompt_lengths"] = [example["prompt_length"] for example in examples]
             batch["seed"] = self.seed
@@ -246,8 +243,14 @@ class CausalLMDataModule(TaskDataModule):
         return batch
 
     def count_targets(self, batch: CausalLMBatch) -> dict[str, int]:
-        spans = zip(batch["lengths"], batch["extended"], strict=True)
-        return {"loss": sum(length - max(1, extended) for length, extended in spans)}
+        return {"loss": int(lengths_and_targets(batch)[1].sum())}
 
     def preview_batch(self, batch: CausalLMBatch) -> Any:
         return preview.sequences(batch, self._tokenizer)
+
+
+def _has_target(record: dict[str, Any], start: int, stop: int) -> bool:
+    start = max(start, 1, record["extended"])
+    return start < stop and (
+        record.get("is_target") is None or any(record["is_target"][start:stop])
+    )

@@ -14,15 +14,17 @@ usage: relit COMMAND [options]        relit COMMAND --help lists the options
   validate  score the validation data
   test      score the test data
   predict   write predictions for data without labels
+  export    write a run's or a checkpoint's weights as a folder for from_pretrained
   status    show a run's step, restarts and latest metrics
   recipes   list the shipped configs, or copy some out to edit
   render    draw a text as a pixel model sees it
 
 example: relit recipes qa-demo && relit fit --config configs/qa-demo.yaml"""
 _TRAINER_COMMANDS = ("fit", "validate", "test", "predict")
-_LIGHT_COMMANDS = {
+_OTHER_COMMANDS = {
     "status": "relit.commands.status",
     "recipes": "relit.commands.recipes",
+    "export": "relit.workflow.exporting",
     "render": "relit.commands.render",
 }
 
@@ -32,8 +34,8 @@ def main() -> None:
     try:
         if command in ("-h", "--help", "--version"):
             print(__version__ if command == "--version" else _USAGE)
-        elif command in _LIGHT_COMMANDS:
-            import_module(_LIGHT_COMMANDS[command]).main(sys.argv[2:])
+        elif command in _OTHER_COMMANDS:
+            import_module(_OTHER_COMMANDS[command]).main(sys.argv[2:])
         elif command in _TRAINER_COMMANDS:
             hold_signals()
             sys.path.append(str(Path.cwd()))  # For the user's own classes.

@@ -230,6 +230,7 @@ class RelitCLI(LightningCLI):
             self._run.claim(output.root)
             atomic.write_text(output.claim(output.config), self._config_text())
             log.info(f"the run's own results are kept; these go to {output.root}")
-        results = report(self.trainer, prefix, evaluate(model, datamodule=data, verbose=False))
+        scores = evaluate(model, datamodule=data, verbose=False)
+        results = report(self.trainer, prefix, scores, data)
         if writes and output.finished:
             atomic.write_json(output.all_results, atomic.read_json(output.all_results) | results)

@@ -1,11 +1,13 @@
 """What the command line shows: users' mistakes as one line, and no advice they cannot use."""
 
 import difflib
+import os
 import re
 import sys
 import warnings
 from argparse import ArgumentError
 
+from relit.commands import machine_faults
 from relit.runtime.advice import hide_needless_advice
 from relit.runtime.deprecation import RenamedHookWarning
 from relit.runtime.errors import RelitError
@@ -27,19 +29,24 @@ def quieten() -> None:
 
 
 def one_line(error: BaseException) -> str | None:
-    """The message for a fault of the user's or the machine's; None for a bug."""
-    cause: BaseException | None = error
-    while cause is not None:  # jsonargparse wraps what a constructor raises.
+    """The message for a fault of the user's or the machine's; None where a traceback helps."""
+    if os.environ.get("RELIT_DEBUG", "0") not in ("", "0"):
+        return None
+    causes = [error]  # jsonargparse wraps what an import or a constructor raises.
+    while causes[-1].__cause__ is not None:
+        causes.append(causes[-1].__cause__)
+    for cause in causes:
         if isinstance(cause, RelitError):
             return " ".join(str(cause).splitlines())
-        cause = cause.__cause__
+        if message := machine_faults.lost_process(cause) or machine_faults.bad_name(cause):
+            return message
+    if any(map(machine_faults.arose_in_users_code, causes)):
+        return None
     if isinstance(error, ArgumentError):
         return _condensed(str(error))
-    if isinstance(error, RuntimeError) and re.search(r"Connection \w+ by peer", str(error)):
-        return "another rank has stopped; its own output gives the cause"
-    if isinstance(error, OSError) and error.errno is not None:
-        return f"{error.strerror}: {error.filename}" if error.filename else error.strerror
-    return str(error) if type(error).__name__ == "MisconfigurationException" else None
+    if type(error).__name__ == "MisconfigurationException":
+        return str(error)
+    return machine_faults.lack_of_resources(error)
 
 
 def _condensed(message: str) -> str:

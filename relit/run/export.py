@@ -35,7 +35,7 @@ def export(module: nn.Module, folder: Path) -> None:
     replace_export(folder, write)
 
 
-def replace_export(folder: Path, write: Callable[[Path], None]) -> None:
+def replace_export(folder: Path, write: Callable[[Path], object]) -> None:
     """Put what `write` makes in place of an earlier export. A user's files in it stay."""
     folder = folder.resolve()  # A link stays a link.
     refuse_foreign_folder(folder)

@@ -18,7 +18,7 @@ from relit.runtime.errors import RelitError
 SPLITS = ("train", "val", "test")
 # They change nothing about a trained model or its scores.
 _INCIDENTAL_DATA_OPTIONS = (
-    *("predict", "eval_batch_size", "batch_size", "num_workers"),
+    *("predict", "eval_batch_size", "batch_size", "num_workers", "bad_records"),
     *("cache_dir", "shard_cache_dir", "shard_cache_gb"),
 )
 

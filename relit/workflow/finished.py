@@ -1,20 +1,17 @@
 """Whether a command asks for the run that has finished, so that its results may be returned."""
 
-import copy
 from typing import Any
 
 from lightning import LightningDataModule, LightningModule
 
 from relit.callbacks.resume import run_settings
 from relit.datamodules import BaseDataModule
-from relit.datamodules.pipeline.notes import Notes
 from relit.run import checkpoints, versions
 from relit.run.directory import RunDirectory
 from relit.run.weights import newest_checkpoint
 from relit.runtime import atomic
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
-from relit.tasks.handshake import MeetsData
 
 # They tell where the command runs, such as on a login node, and not what it asks for.
 _MACHINE_CONDITIONS = ("the number of threads", "the device", "matmul_precision", "torch")
@@ -93,12 +90,9 @@ def _is_remote(data: Any) -> bool:
 
 def _training_data(model: LightningModule, data: BaseDataModule) -> dict[str, Any]:
     """What a resume would compare. It reads the data, which the cache usually has."""
-    view = copy.copy(data)  # The copy has no trainer, and leaves the caller's DataModule as it is.
-    view._prepared, view._stream_notes = {}, Notes()
-    view.test = None
-    if isinstance(model, MeetsData):
-        view.model_info = model.model_info()
     try:
+        view = data._view(model, "train")
+        view.test = None
         view.setup("fit")
         return view._loader("train").state_dict()
     except (RelitError, OSError) as error:

@@ -79,7 +79,7 @@ def fit(
         # Spawned ranks hand back their weights, but not what the data decided about the model.
         if load_best or requeue._resumption is None:
             _load_final_weights(run, model, load_best)
-        results = training_results(trainer, model, run)
+        results = training_results(trainer, model, datamodule, run)
         if trainer.is_global_zero:
             export(model, run.claim(run.model))
             if trainer.loggers and run.metrics.exists():
@@ -87,7 +87,7 @@ def fit(
         for prefix in scored:
             evaluate = trainer.validate if prefix == "eval" else trainer.test
             scores = evaluate(model, datamodule=datamodule, verbose=False)
-            results |= report(trainer, prefix, scores)
+            results |= report(trainer, prefix, scores, datamodule)
         if trainer.is_global_zero:
             atomic.write_json(run.claim(run.finished_with), description)
             atomic.write_json(run.all_results, results)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from lightning import LightningModule, Trainer
 
+from relit.datamodules import BaseDataModule
 from relit.lit_modules.base import BaseModule
 from relit.run import checkpoints
 from relit.run.directory import RunDirectory
@@ -12,22 +13,26 @@ from relit.runtime.errors import RelitError
 from relit.runtime.log import log
 
 
-def report(trainer: Trainer, prefix: str, outputs: list[Mapping[str, float]]) -> dict[str, float]:
+def report(
+    trainer: Trainer, prefix: str, outputs: list[Mapping[str, float]], data: object
+) -> dict[str, float]:
     """Print and write one split's metrics, all named with its prefix so that none collide."""
+    run = RunDirectory(trainer.default_root_dir)
+    if isinstance(data, BaseDataModule):
+        outputs = [*outputs, data._skipped_count(run, "val" if prefix == "eval" else prefix)]
     results = {
         name if name.startswith(f"{prefix}_") else f"{prefix}_{name}": value
         for output in outputs
         for name, value in output.items()
     }
     if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-        run = RunDirectory(trainer.default_root_dir)
         atomic.write_json(run.claim(run.results(prefix)), results)
     log.info(", ".join(f"{name} {value:.5g}" for name, value in results.items()))
     return results
 
 
 def training_results(
-    trainer: Trainer, model: LightningModule, run: RunDirectory
+    trainer: Trainer, model: LightningModule, data: object, run: RunDirectory
 ) -> dict[str, float]:
     # From the last checkpoint, as this process may have trained nothing, or spawned those that did.
     saved = checkpoints.resume_checkpoints(run.checkpoints)
@@ -41,4 +46,4 @@ def training_results(
     results["skipped_steps"] = divergence.get("skipped_steps", 0)
     if "samples" in results:
         results["samples_per_second"] = results["samples"] / seconds
-    return report(trainer, "train", [results])
+    return report(trainer, "train", [results], data)

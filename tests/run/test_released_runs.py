@@ -12,6 +12,7 @@ from relit import RelitError, lit_modules
 from relit.cli import RelitCLI
 from relit.commands import status
 from relit.run.directory import RunDirectory
+from relit.workflow import exporting
 from tests.conftest import ROOT
 from tests.support.resuming import TIMINGS, metric_rows
 
@@ -106,3 +107,19 @@ def test_checkpoints_and_exports_load(task):
     ):
         weights = module.model.state_dict()
         assert all(weights[name].equal(weight) for name, weight in exported.items())
+
+
+def test_a_checkpoint_exports_as_the_run_did(task):
+    shutil.rmtree("base", ignore_errors=True)
+    released = contents("finished/model")
+    # QA's run exported its best checkpoint, which does not name the module's class.
+    exporting.main(["finished", "finished/model"])
+    again = contents("finished/model")
+    assert again.keys() == released.keys()
+    for name, content in released.items():
+        if name.name.endswith("config.json"):
+            expected = json.loads(content)
+            expected.pop("transformers_version", None)
+            assert json.loads(again[name]).items() >= expected.items()
+        else:
+            assert again[name] == content

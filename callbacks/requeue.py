@@ -76,7 +76,7 @@ class Requeue(Callback):
     # Starting and ending a trainer call.
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._during_call.enter_context(self._preemption.watching(trainer))
+        self._watch(trainer)
         self._modes = {module: module.training for module in pl_module.modules()}
         lightning_state.skip_lightning_signal_handlers(trainer)
         lightning_state.drop_abandoned_sums(trainer)
@@ -258,8 +258,9 @@ class Requeue(Callback):
             kind = "" if isinstance(error, RelitError) else f"{type(error).__name__}: "
             failure.record(RunDirectory(trainer.default_root_dir), f"{kind}{error}")
 
-    def _watch(self) -> None:
-        self._during_call.enter_context(signals.holding(self._preemption.signals))
+    def _watch(self, trainer: Trainer) -> None:
+        if trainer.state.status == "running":  # Otherwise no teardown would end the watch.
+            self._during_call.enter_context(self._preemption.watching(trainer))
 
     def _signalled(self) -> bool:
         return self._preemption.wanted_here() is not Action.CONTINUE

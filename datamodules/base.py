@@ -311,7 +311,7 @@ class BaseDataModule(LightningDataModule):
     def _begin_preparing(self, interruptible: bool) -> None:
         self._watchers = self._signal_watchers() if interruptible else []
         for watcher in self._watchers:
-            watcher._watch()
+            watcher._watch(self.trainer)
         if module := self.attached_module():
             self.model_info = module.model_info()
         self._tokenizer = self._choose_tokenizer()

@@ -47,7 +47,7 @@ class Preemption:
         hang_minutes: float | None,
         grace_seconds: float | None,
     ) -> None:
-        self.signals = {signal.SIGTERM, requeue_signal}
+        self._signals = {signal.SIGTERM, requeue_signal}
         self._requeue_signal = requeue_signal
         self._exit_code = exit_code
         self._hang_seconds = hang_minutes and 60 * hang_minutes
@@ -64,7 +64,7 @@ class Preemption:
             trainer, self._longest_wait()
         )
         with ExitStack() as stack:
-            stack.enter_context(signals.holding(self.signals))
+            stack.enter_context(signals.holding(self._signals))
             if self._watched_pid != os.getpid():  # A spawned rank has a copy of this object.
                 self._watched_pid = os.getpid()
                 stack.callback(setattr, self, "_watched_pid", None)

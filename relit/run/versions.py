@@ -5,6 +5,7 @@ from collections.abc import Mapping, MutableMapping
 from pathlib import PurePath
 from typing import Any
 
+from relit.run.revisions import adds_a_commit
 from relit.runtime.errors import RelitError
 
 FORMAT_VERSION = 2
@@ -67,7 +68,8 @@ def has_object(value: Any) -> bool:
 def differences(before: Any, now: Any, name: str = "") -> list[str]:
     """One phrase per changed value. An option that only one side knows of is no change."""
     if not (isinstance(before, Mapping) and isinstance(now, Mapping)):
-        return [] if before == now else [f"{name} was {before!r} and is now {now!r}"]
+        is_same = before == now or adds_a_commit(before, now)
+        return [] if is_same else [f"{name} was {before!r} and is now {now!r}"]
     if name.startswith(_USERS_MAPPINGS):
         unset = dict.fromkeys([*before, *now], "unset")
         before, now = {**unset, **before}, {**unset, **now}

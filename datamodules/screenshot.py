@@ -21,7 +21,7 @@ from relit.tasks.screenshots import in_channels_of, on_white_page, portable, ren
 
 from . import preview
 from .pixels import render_warnings, screenshot_records
-from .pixels.label_sets import labels_of
+from .pixels.label_sets import class_of, labels_of
 from .pixels.patch_batches import collate_patches
 from .pixels.screenshot_maker import ScreenshotMaker
 from .pixels.stored_images import load_image
@@ -70,6 +70,7 @@ class ScreenshotDataModule(TaskDataModule):
 
     record_fields = screenshot_records.FIELDS
     label_fields = ("label",)
+    path_fields = ("image",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -176,6 +177,8 @@ class ScreenshotDataModule(TaskDataModule):
         self, records: list[dict[str, Any]], split: str, notes: Counter[str]
     ) -> Iterator[dict[str, Any]]:
         for record in records:
+            if self._maker.labels is not None:
+                record = record | {"label": class_of(record, self._maker.labels)}
             try:
                 self._check(record)
             except RelitError as error:

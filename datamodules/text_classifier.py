@@ -15,7 +15,7 @@ from relit.tasks.labels import LabelSet, as_number
 from relit.tasks.texts import MAX_LENGTH, PUBLISHED_CLASSES, encoded, fitting_length
 
 from .pipeline.checking import as_text, required
-from .pixels.label_sets import LABEL_COLUMNS, label_columns, labels_of
+from .pixels.label_sets import LABEL_COLUMNS, class_of, label_columns, labels_of
 from .preview import Preview
 from .task import TaskDataModule
 
@@ -48,7 +48,7 @@ class TextClassifierDataModule(TaskDataModule):
         own = LabelSet(**told["label_set"]) if told.get("label_set") else None
         published = own.classes if own and told.get(PUBLISHED_CLASSES) else None
         self._aliases = _aliases(published or [])
-        self._labels = labels_of(self, own, partial(self._in_models_terms, records))
+        self._labels = labels_of(self, own, partial(self._in_models_terms, records), renamed=self._class_by_name)
         if self._labels.classes != published:
             self._aliases = {}
 
@@ -63,6 +63,10 @@ class TextClassifierDataModule(TaskDataModule):
 
     def _class_of(self, label: str) -> str:
         return self._aliases.get(label) or self._aliases.get(label.casefold(), label)
+
+    def _class_by_name(self, name: str) -> str:
+        """A `ClassLabel`'s name is never an index, even if it is a number."""
+        return name if as_number(name) is not None else self._class_of(name)
 
     def parse_record(self, record: dict[str, Any], labelled: bool) -> dict[str, Any] | None:
         given = {
@@ -89,9 +93,10 @@ class TextClassifierDataModule(TaskDataModule):
         notes[f"texts cut to max_length {self._length}"] += cut
         for record, row in zip(records, rows, strict=True):
             notes["texts are blank"] += not record["text"].strip()
-            if (label := record["label"]) is not None:
-                if (label := self._class_of(label)) != record["label"]:
-                    notes[f"labels {record['label']} were read as the model's {label}"] += 1
+            if (label := class_of(record, self._labels, self._class_of)) is not None:
+                if label not in (record["label"], record["label_name"]):
+                    given = record["label_name"] or record["label"]
+                    notes[f"labels {given} were read as the model's {label}"] += 1
                 try:
                     self._labels.target(label)
                 except RelitError as error:

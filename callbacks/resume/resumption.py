@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from lightning import Trainer
 
-from relit.run import checkpoints, versions
+from relit.run import checkpoints, revisions, versions
 from relit.run.checkpoints import RESUME_KEY
 from relit.run.directory import RunDirectory
 from relit.runtime import atomic, ranks
@@ -75,6 +75,7 @@ class Resumption:
                 f"{self._run.root} resumes from its own {newest.name}, not from {given}; "
                 "leave out ckpt_path, choose another trainer.default_root_dir, or add --start_over"
             )
+        revisions.compare(self._run, self._revisions())
         # Here, because Lightning loads the weights before it calls any callback.
         changes = versions.differences(checkpoint[RESUME_KEY]["settings"], self._settings)
         weights = run_settings.weight_changes(trainer.lightning_module, checkpoint["state_dict"])
@@ -131,6 +132,7 @@ class Resumption:
             lightning_state.restore(trainer, loaded["loop"])
             self._gradients.restore(loaded.get("gradients", []))
         if trainer.is_global_zero:
+            revisions.record(self._run, self._revisions())
             self._run.all_results.unlink(missing_ok=True)  # A longer run is not finished.
         if logger := metrics_logger(trainer):
             logger.rewind(loaded and loaded["metrics"])
@@ -223,6 +225,9 @@ class Resumption:
 
     def close(self) -> None:
         self._patches.close()
+
+    def _revisions(self) -> revisions.Commits:
+        return revisions.used_by(self._trainer.lightning_module, self._trainer.datamodule)  # type: ignore[attr-defined]
 
     def _refuse_changes(self) -> None:
         assert self._loaded is not None

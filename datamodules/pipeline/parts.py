@@ -39,10 +39,12 @@ class _BlockHash:
 
 
 def _content(row: dict[str, Any]) -> dict[str, Any]:
-    # The origin is left out so that data may move between restarts, and a classifier's
-    # `record_id` because it is only copied to the predictions.
+    # The origin is left out so that data may move between restarts. A classifier's `record_id`
+    # and `label_name` add nothing to what is learned, and stored fingerprints do not cover them.
     content = row | {"origin": None}
-    content.pop("record_id", None)
+    if "record_id" in content:
+        del content["record_id"]
+        content.pop("label_name", None)
     return content
 
 

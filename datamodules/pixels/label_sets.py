@@ -2,19 +2,23 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any, Protocol
 from unicodedata import normalize
 
 import pyarrow as pa
 
+from relit.run import checkpoints, versions
+from relit.run.directory import RunDirectory
 from relit.runtime.errors import RelitError
 from relit.tasks.labels import LabelSet, as_label, as_number, in_order
 
 from ..pipeline.checking import required
+from ..sources.class_labels import NamedClass
 
-LABEL_COLUMNS = {"label": pa.string(), "label_is_number": pa.bool_(), "record_id": pa.string()}
+LABEL_COLUMNS = {"label": pa.string(), "label_is_number": pa.bool_(), "label_name": pa.string(), "record_id": pa.string()}
 
 
 class Labelled(Protocol):
@@ -25,6 +29,8 @@ class Labelled(Protocol):
     streaming: bool
     train: Any
     trainer: Any
+
+    def _class_names(self, field: str) -> list[str]: ...
 
 
 def label_columns(record: Mapping[str, Any], labelled: bool) -> dict[str, Any]:
@@ -37,7 +43,18 @@ def label_columns(record: Mapping[str, Any], labelled: bool) -> dict[str, Any]:
         return row
     label = required(record, "label")
     is_number = isinstance(label, Real) and not isinstance(label, bool)
-    return row | {"label": as_label(label), "label_is_number": is_number}
+    name = label.name.strip() if isinstance(label, NamedClass) else None
+    return row | {"label": as_label(label), "label_is_number": is_number, "label_name": name}
+
+
+def class_of(
+    record: Mapping[str, Any], labels: LabelSet, renamed: Callable[[str], str] = str
+) -> str | None:
+    """A parsed record's label: a `ClassLabel`'s name, unless the classes go by their numbers."""
+    name = record["label_name"]
+    if name is not None and not labels.numeric and renamed(name) in (labels.classes or ()):
+        return renamed(name)
+    return record["label"] and renamed(record["label"])
 
 
 def labels_of(
@@ -45,10 +62,17 @@ def labels_of(
     own: LabelSet | None,
     records: Callable[[str], Any],
     words: Mapping[Any, str] | None = None,
+    renamed: Callable[[str], str] = str,
 ) -> LabelSet:
     """The run's labels. The training records are read only to fit, or for a model with none."""
     fitting = data.trainer is None or data.trainer.state.fn == "fit"
     training = None
+    if data.train is not None and (fitting or own is None) and not data.regression:
+        names = [renamed(name.strip()) for name in data._class_names("label")]
+        if names and not _go_by_number(names, data.classes, words, own and own.classes, _classes_so_far(data)):
+            keeps_own = own is not None and set(names) <= set(own.classes or ())
+            classes = data.classes or (own.classes if own and keeps_own else names)
+            return choose_labels(own, {"label": names, "label_is_number": [False]}, classes, None, words)
     if data.streaming and data.classes is not None:  # They stand in for the training labels.
         numbers = [type(name) in (int, float) for name in data.classes]
         training = {"label": list(map(as_label, data.classes)), "label_is_number": numbers}
@@ -57,6 +81,25 @@ def labels_of(
     elif not data.streaming and data.train is not None and (fitting or own is None):
         training = records("train")
     return choose_labels(own, training, data.classes, data.regression, words)
+
+
+def _go_by_number(names: list[str], *given: Iterable[Any] | None) -> bool:
+    """Whether a config, model or run calls a `ClassLabel`'s classes by their numbers."""
+    numbers = set(map(str, range(-1, len(names))))
+    spellings = (set(map(as_label, classes or ())) for classes in given)
+    return any(some <= numbers and not some <= set(names) for some in spellings)
+
+
+def _classes_so_far(data: Labelled) -> list[str] | None:
+    """Those of the run that is about to resume, which a module made in Python cannot know yet."""
+    if data.trainer is None or "://" in str(data.trainer.default_root_dir):
+        return None
+    saved = checkpoints.resume_checkpoints(RunDirectory(data.trainer.default_root_dir).checkpoints)
+    for path in saved:
+        with suppress(RelitError):  # A damaged checkpoint is passed over, as the resume will do.
+            decided = checkpoints.read_outline(path).get(versions.DATA_KEY, {})
+            return (decided.get("label_set") or {}).get("classes")
+    return None
 
 
 def choose_labels(

@@ -9,6 +9,8 @@ import pyarrow as pa
 
 from relit.rendering import TextRenderer
 from relit.runtime.errors import RelitError
+from relit.runtime.interruption import between_pieces
+from relit.tasks.long_texts import ids_and_offsets
 from relit.tasks.labels import as_number
 
 from ..pipeline.checking import list_from_cell, text_field
@@ -74,21 +76,18 @@ def token_pieces(tokens: Sequence[int], size: int) -> Iterator[dict[str, Any]]:
 
 def text_pieces(text: str, tokenizer: Any, size: int) -> Iterator[dict[str, Any]]:
     """Consecutive pieces of up to `size` tokens, cut between words where there are any."""
-    encoded = tokenizer(
-        text,
-        add_special_tokens=False,
-        split_special_tokens=True,
-        return_offsets_mapping=tokenizer.is_fast,
-        verbose=False,
-    )
-    tokens = encoded["input_ids"]
+    options = {"add_special_tokens": False, "split_special_tokens": True}
+    if tokenizer.is_fast:
+        tokens, offsets = ids_and_offsets(tokenizer, text, **options)
+    else:
+        tokens = tokenizer(text, verbose=False, **options)["input_ids"]
     if len(tokens) <= size:
         yield {"text": text, "tokens": tokens}
         return
     if not tokenizer.is_fast:
         yield from token_pieces(tokens, size)
         return
-    offsets, start, begin = np.array(encoded["offset_mapping"]), 0, 0
+    start = begin = 0
     while len(tokens) - start > size:
         # A character can take several tokens, and then each of them covers it.
         cuts = range(start + size, start + size // 2, -1)
@@ -109,6 +108,7 @@ def fitting_pieces(
     # No image holds more characters than this, so the rest of a book need not be shaped each time.
     most = renderer.width * max(renderer.height // 8, 1)
     while (rest := text[start : start + most]).strip() or start + most < len(text):
+        between_pieces()
         taken = renderer.draw(rest, font_size).consumed or len(rest)
         yield {"text": rest[:taken]}
         start += taken

@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 from ..interruption import between_pieces
-from .class_labels import class_names, marking_unlabelled
+from .class_labels import class_names, with_class_names
 from .faults import BadRecord
 from .files import one_line, open_file
 
@@ -50,7 +50,7 @@ def read_rows(path: str) -> Iterator[tuple[str, Any]]:
             origin = f"{path}, row {number}"
             try:
                 row = batch.slice(offset, 1).to_pylist()[0] if rows is None else rows[offset]
-                yield origin, marking_unlabelled(row, labels)
+                yield origin, with_class_names(row, labels)
             except (ValueError, OverflowError) as error:
                 yield origin, unreadable_cell(origin, error)
 

@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeGuard
 from relit.runtime.errors import RelitError
 
 from . import parquet
-from .class_labels import class_names, marking_unlabelled
+from .class_labels import class_names, with_class_names
 from .faults import BadRecord
 from .files import find_files, format_suffix, is_url, list_files, matches_local_path, one_line
 from .formats import SUFFIXES, Records, read_file
@@ -101,7 +101,7 @@ class Items:
         return self._with_origin(row, self.items[row])
 
     def _with_origin(self, row: int, item: Any) -> tuple[str, Any]:
-        return f"{self.name}, item {row + 1}", marking_unlabelled(item, self.class_names)
+        return f"{self.name}, item {row + 1}", with_class_names(item, self.class_names)
 
 
 def source_signature(

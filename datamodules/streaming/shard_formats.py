@@ -14,7 +14,7 @@ from relit.runtime.seeds import digest
 
 from ..pipeline.chunks import in_chunks
 from ..sources import parquet
-from ..sources.class_labels import class_names, marking_unlabelled
+from ..sources.class_labels import class_names, with_class_names
 from ..sources.faults import BadRecord, ReadError
 from ..sources.files import open_stored, reporting
 from ..sources.formats import Records, filled_lines, json_record, reader_of
@@ -127,7 +127,7 @@ class Parquet:
                 record = {name: cells[row].as_py() for name, cells in columns}
             except (ValueError, OverflowError) as error:
                 return origin, parquet.unreadable_cell(origin, error)
-            return origin, marking_unlabelled(record, labels)
+            return origin, with_class_names(record, labels)
 
         return read
 

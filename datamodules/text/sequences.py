@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from relit.runtime.errors import RelitError
+from relit.tasks import long_texts
 from relit.tasks.special_tokens import Frame, tidied
 from relit.tasks.vocabulary import prompt_ids, word_tokenizer
 
@@ -74,34 +75,38 @@ def tokenised(
         tokenizer: For their `text`.
         ending: "eos" adds the end token, "open" leaves a prompt, and "as is" does neither.
     """
-    for start in range(0, len(records), _AT_ONCE):
-        chunk = records[start : start + _AT_ONCE]
-        texts = [record["text"] for record in chunk if record["tokens"] is None]
-        encoded: Any = None
-        if texts and ending == "open":
-            rows = prompt_ids(tokenizer, texts)
-        elif texts:
-            encoded = tokenizer(tidied(texts, tokenizer), truncation=False, verbose=False)
-            rows = list(map(Frame.of(tokenizer).once, encoded["input_ids"]))
-        numbers = iter(range(len(texts)))
-        for record in chunk:
-            if record["tokens"] is not None:
-                yield np.asarray(record["tokens"], np.int64), None
-                continue
-            number, eos = next(numbers), tokenizer.eos_token_id
-            ids, kinds = rows[number], None
-            if ending == "eos" and eos is not None and ids[-1:] != [eos]:
-                ids = [*ids, eos]
-            if record["kinds"] is not None and encoded is not None:
-                kinds = _token_kinds(record, encoded.encodings[number].offsets)
-                kinds = kinds.ljust(len(ids), b"\0")
-            yield np.asarray(ids, np.int64), kinds
+    texts = [record["text"] for record in records if record["tokens"] is None]
+    rows: Iterator[tuple[list[int], np.ndarray | None]] = iter(())
+    if texts:
+        rows = _text_ids(texts, tokenizer, ending, records[0]["kinds"] is not None)
+    eos = tokenizer.eos_token_id if texts and ending == "eos" else None
+    for record in records:
+        if record["tokens"] is not None:
+            yield np.asarray(record["tokens"], np.int64), None
+            continue
+        ids, offsets = next(rows)
+        if eos is not None and ids[-1:] != [eos]:
+            ids.append(eos)
+        kinds = None if offsets is None else _token_kinds(record, offsets).ljust(len(ids), b"\0")
+        yield np.fromiter(ids, np.int64, len(ids)), kinds
 
 
-def _token_kinds(record: dict[str, Any], offsets: list[tuple[int, int]]) -> bytes:
+def _text_ids(
+    texts: list[str], tokenizer: Any, ending: str, with_offsets: bool
+) -> Iterator[tuple[list[int], np.ndarray | None]]:
+    if ending == "open":
+        return ((list(ids), None) for ids in prompt_ids(tokenizer, texts))
+    frame, texts = Frame.of(tokenizer), tidied(texts, tokenizer)
+    if not with_offsets:
+        return ((frame.once(ids), None) for ids in long_texts.token_ids(tokenizer, texts))
+    encoded = (long_texts.ids_and_offsets(tokenizer, text) for text in texts)
+    return ((frame.once(ids), offsets) for ids, offsets in encoded)
+
+
+def _token_kinds(record: dict[str, Any], offsets: np.ndarray) -> bytes:
     """Each token has the kind of the word that it ends in; special tokens have none."""
     word_ends = list(accumulate(len(word) + 1 for word in record["text"].split(" ")))
-    ends = np.array([end for _, end in offsets], np.int64)
+    ends = offsets[:, 1]
     kinds = np.frombuffer(record["kinds"], np.uint8)[np.searchsorted(word_ends, ends, "right")]
     return np.where(ends > 0, kinds, 0).astype(np.uint8).tobytes()
 

@@ -22,6 +22,7 @@ from transformers.utils import CONFIG_NAME
 from relit.models.byte_tokenizer import byte_tokenizer
 from relit.models.config_keys import warn_of_unread_keys
 from relit.models.hub_kernels import refusing_hub_kernels, remove_hub_kernels
+from relit.run.revisions import pinned
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
 
@@ -103,11 +104,18 @@ def build_network(auto_class: Any, source: str | PretrainedConfig) -> nn.Module:
         return auto_class.from_config(source, dtype=torch.float32, trust_remote_code=False)
 
 
+def load_config(source: str) -> PretrainedConfig:
+    name, revision = pinned(source, "model")
+    with explained("model", source):
+        return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+
+
 def load_network(kind: Any, source: str | Path, **options: Any) -> Any:
     """`kind.from_pretrained`, in float32 and with no code from the hub."""
+    name, options["revision"] = pinned(source, "model")
     with refusing_hub_kernels():
         return kind.from_pretrained(
-            source, dtype=torch.float32, trust_remote_code=False, use_kernels=False, **options
+            name, dtype=torch.float32, trust_remote_code=False, use_kernels=False, **options
         )
 
 
@@ -140,11 +148,12 @@ def load_tokenizer(source: TokenizerSource) -> PreTrainedTokenizerBase:
         return source
     if source == "bytes":
         return byte_tokenizer()
+    name, revision = pinned(source, "model")
     with explained("tokenizer", source), warnings.catch_warnings():
         # Marian's tokenizer asks for this package, but never calls it to encode.
         warnings.filterwarnings("ignore", "Recommended: pip install sacremoses")
         try:
-            tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
         except OSError:
             raise
         except Exception as error:
@@ -175,7 +184,9 @@ def _has_tokenizer_files(name: str) -> bool:
     if not folder.is_dir():
         # What a hub repository has of a tokenizer was just downloaded beside its config.
         with suppress(ValueError):
-            if isinstance(config := try_to_load_from_cache(name, CONFIG_NAME), str):
+            name, revision = pinned(name, "model")
+            config = try_to_load_from_cache(name, CONFIG_NAME, revision=revision)
+            if isinstance(config, str):
                 folder = Path(config).parent
     return any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
 

@@ -4,7 +4,7 @@ A fast tokenizer needs about 200 bytes for each character of a text. So a long o
 overlapping pieces, which are joined where both give the same tokens, far from either's edge.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -45,12 +45,24 @@ def ids_and_offsets(tokenizer: Any, text: str, **options: Any) -> tuple[list[int
     return tokens[:, 0].tolist(), tokens[:, 1:]
 
 
+def shortened(tokenizer: Any, text: str, tokens: int) -> str:
+    """Enough of a text for the tokenizer to truncate it to `tokens` as it would the whole."""
+    size = PIECE
+    while size < len(text):
+        kept = text[-size:] if tokenizer.truncation_side == "left" else text[:size]
+        # The cut changes only the tokens near it.
+        if len(tokenizer(kept, verbose=False)["input_ids"]) > tokens + OVERLAP:
+            return kept
+        size *= 2
+    return text
+
+
 def is_long(text: str, tokenizer: Any) -> bool:
     return len(text) > PIECE + OVERLAP and tokenizer.is_fast  # Pieces are joined by their offsets.
 
 
 def in_pieces(
-    encode: Callable[[str], Any], text: str, columns: list[int], sequence: int = 0
+    encode: Callable[[str], Any], text: str, columns: Sequence[int] = range(5), sequence: int = 0
 ) -> np.ndarray:
     """[tokens, columns] of `encode(text)`, which is an Encoding with `text` as that `sequence`."""
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from relit.runtime.errors import RelitError
+from relit.tasks.long_texts import token_ids
 from relit.tasks.special_tokens import Frame, tidied
 
 IGNORED = -100
@@ -89,7 +90,8 @@ class PairFormat:
 
 
 def _plain_ids(tokenizer: Any, text: str | list[str], side: str = "text") -> Any:
-    return tokenizer(**{side: text}, add_special_tokens=False, verbose=False)["input_ids"]
+    rows = token_ids(tokenizer, [text] if isinstance(text, str) else text, side, add_special_tokens=False)
+    return rows[0] if isinstance(text, str) else rows
 
 
 def _framed(ids: list[int], frame: Frame, limit: int, kept: int = 0) -> Tokens:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from relit.runtime.errors import RelitError
+from relit.tasks import long_texts
 from relit.tasks.pairs import IGNORED
 
 _TOKENISED_AT_ONCE = 500
@@ -28,7 +29,7 @@ class WindowSize:
 class TokenisedPair:
     input_ids: list[int]
     token_type_ids: list[int]
-    offsets: list[tuple[int, int]]
+    offsets: list[tuple[int, int]] | np.ndarray
     # 0 for the question, 1 for the context, None for special tokens.
     sequence_ids: list[int | None]
 
@@ -41,14 +42,31 @@ def check_tokenizer(tokenizer: Any) -> None:
 def tokenised(records: list[dict[str, Any]], tokenizer: Any) -> Iterator[TokenisedPair]:
     for start in range(0, len(records), _TOKENISED_AT_ONCE):
         chunk = records[start : start + _TOKENISED_AT_ONCE]
-        encoded = tokenizer(
-            [record["question"].strip() for record in chunk],
-            [record["context"] for record in chunk],
-            truncation=False,
-            verbose=False,  # It would warn of long inputs, which become windows.
-        )
-        for one in encoded.encodings:
-            yield TokenisedPair(one.ids, one.type_ids, one.offsets, one.sequence_ids)
+        short = [record for record in chunk if not long_texts.is_long(record["context"], tokenizer)]
+        questions, contexts = ([one[name] for one in short] for name in ("question", "context"))
+        encodings = iter(_encodings(tokenizer, questions, contexts) if short else ())
+        for record in chunk:
+            if long_texts.is_long(record["context"], tokenizer):
+                yield _in_pieces(tokenizer, record["question"], record["context"])
+            else:
+                one = next(encodings)
+                yield TokenisedPair(one.ids, one.type_ids, one.offsets, one.sequence_ids)
+
+
+def _encodings(tokenizer: Any, questions: list[str], contexts: list[str]) -> list[Any]:
+    # Unless it is hushed, the tokenizer warns of long inputs, which become windows.
+    stripped = [question.strip() for question in questions]
+    return tokenizer(stripped, contexts, truncation=False, verbose=False).encodings
+
+
+def _in_pieces(tokenizer: Any, question: str, context: str) -> TokenisedPair:
+    def encode(piece: str) -> Any:
+        return _encodings(tokenizer, [question], [piece])[0]
+
+    tokens = long_texts.in_pieces(encode, context, sequence=1)
+    sequence_ids = [None if n < 0 else n for n in tokens[:, long_texts.SEQUENCE].tolist()]
+    ids, types = (tokens[:, column].tolist() for column in (long_texts.ID, long_texts.TYPE))
+    return TokenisedPair(ids, types, tokens[:, long_texts.START : long_texts.END + 1], sequence_ids)
 
 
 def offsets_from(stored: bytes) -> np.ndarray:
@@ -56,10 +74,10 @@ def offsets_from(stored: bytes) -> np.ndarray:
     return np.frombuffer(stored, np.int32).reshape(-1, 2)
 
 
-def _trimmed(context: str, offsets: list[tuple[int, int]]) -> np.ndarray:
+def _trimmed(context: str, offsets: list[tuple[int, int]] | np.ndarray) -> np.ndarray:
     """[tokens, 2] without the spaces that BPE and SentencePiece attach; -1 if nothing is left."""
     spans = np.array(offsets, dtype=np.int32).reshape(-1, 2)
-    visible = np.flatnonzero([not character.isspace() for character in context])
+    visible = np.flatnonzero(~np.fromiter(map(str.isspace, context), bool, len(context)))
     first, after = np.searchsorted(visible, spans.T)
     trimmed = np.full_like(spans, -1)
     kept = first < after

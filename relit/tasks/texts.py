@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from relit.runtime.errors import RelitError
+from relit.tasks.long_texts import shortened
 
 # These entries of `DataInfo.task` are stored in exports' configs, so their names are a format.
 MAX_LENGTH = "relit_max_length"
@@ -24,6 +25,10 @@ def encoded(
     tokenizer: Any, texts: Sequence[tuple[str, str | None]], max_length: int
 ) -> tuple[list[dict[str, list[int]]], int]:
     """The network's inputs for each (text, its pair or None), and how many of them were cut."""
+    texts = [
+        (shortened(tokenizer, text, max_length), pair and shortened(tokenizer, pair, max_length))
+        for text, pair in texts
+    ]
     # One token more shows which are too long, without holding all the tokens of a long one.
     rows = _truncated(tokenizer, texts, max_length + 1)
     long = [at for at, row in enumerate(rows) if len(row["input_ids"]) > max_length]

@@ -6,6 +6,7 @@ from typing import Any
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
+from relit.tasks.long_texts import token_ids
 from relit.tasks.special_tokens import Frame, tidied
 
 # An entry of tokenizer_config.json. It marks a built vocabulary, and says what the words mean.
@@ -37,5 +38,5 @@ def prompt_ids(tokenizer: Any, texts: list[str]) -> list[list[int]]:
     frame = Frame(Frame.of(tokenizer).head, [])
     start = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
     texts = tidied(texts, tokenizer, ends=False)
-    rows = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+    rows = token_ids(tokenizer, texts, add_special_tokens=False)
     return [frame.around(frame.inside(ids)) or start for ids in rows]

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, ViTMAEConfig
 
 from relit import RelitError
-from relit.models.loading import build_network, explained, load_network
+from relit.models.loading import build_network, explained, load_config, load_network
 from relit.models.pixel.config import ADDED_TOKENS, PatchConfig, PixelLMConfig, PixelMAEConfig
 from relit.models.pixel.lm import PixelLM
 from relit.models.pixel.mae import PixelClassifier, PixelMAE
@@ -97,10 +97,7 @@ def _first(*ids: Any) -> Any:
 
 
 def _stored_config(source: Source) -> Any:
-    if not isinstance(source, str):
-        return source
-    with explained("model", source):
-        return AutoConfig.from_pretrained(source, trust_remote_code=False)
+    return load_config(source) if isinstance(source, str) else source
 
 
 def _mae_config(source: Source) -> PixelMAEConfig:

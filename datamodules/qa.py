@@ -27,6 +27,7 @@ from .task import TaskDataModule
 from .text import qa_records
 
 _INPUTS = {"input_ids": pa.list_(pa.int32()), "token_type_ids": pa.list_(pa.int8())}
+_LONG_CONTEXT = 5_000
 _TARGETS = {"start_positions": pa.int32(), "end_positions": pa.int32()}
 _FOR_ANSWERING = {
     "id": pa.string(),
@@ -101,7 +102,12 @@ class QADataModule(TaskDataModule):
             if cut[0]["start_positions"] == IGNORED:
                 notes["questions without answer_start, which have scores but no loss"] += 1
             notes.update(record["repairs"] or ())
-            yield from (record | window for window in cut)
+            yield record | cut[0]
+            # Only a question's first window is asked for the context. Were a long one kept with
+            # each of its windows, the cache would grow with the square of its length.
+            if len(record["context"]) > _LONG_CONTEXT:
+                record = record | {"context": ""}
+            yield from (record | window for window in cut[1:])
 
     def collate_examples(self, examples: list[dict[str, Any]], split: str) -> dict[str, Any]:
         inputs = [name for name in _INPUTS if name in self._tokenizer.model_input_names]

@@ -19,6 +19,10 @@ from .pipeline.checking import required
 from .pipeline.code_key import code_key
 from .pipeline.description import Task
 from .pipeline.padding import padded_batch
+from .sources.naming import ReadOptions
+from .sources.own_files import OwnFiles
+from .sources.reading import source_class_names
+from .streaming.preparation import training_sources
 
 
 @dataclass(eq=False, repr=False)
@@ -155,6 +159,15 @@ class TaskDataModule(BaseDataModule):
         common = {field.name for field in fields(TaskDataModule)}
         added = (field.name for field in fields(self) if field.name not in common)
         return self.__dict__["_arguments"] | {name: getattr(self, name) for name in added}
+
+    def _class_names(self, field: str) -> list[str]:
+        """The names that a `ClassLabel` column of the training data gives to `field`."""
+        source = next(iter(training_sources(self._options).values()))
+        located = self.locate_source(source, "train")
+        if isinstance(located, OwnFiles):
+            return []
+        options = ReadOptions(self.record_fields, self.columns or {})
+        return source_class_names(located, options, field, "train")
 
     def _configure(self) -> None:
         self.configure_task(lambda split: self._preparation().records(split).dataset)

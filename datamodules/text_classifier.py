@@ -48,7 +48,9 @@ class TextClassifierDataModule(TaskDataModule):
         own = LabelSet(**told["label_set"]) if told.get("label_set") else None
         published = own.classes if own and told.get(PUBLISHED_CLASSES) else None
         self._aliases = _aliases(published or [])
-        self._labels = labels_of(self, own, partial(self._in_models_terms, records), renamed=self._class_by_name)
+        self._labels = labels_of(
+            self, own, partial(self._in_models_terms, records), renamed=self._class_by_name
+        )
         if self._labels.classes != published:
             self._aliases = {}
 

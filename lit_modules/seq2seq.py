@@ -10,7 +10,6 @@ from torchmetrics import Metric
 from torchmetrics import text as torchmetrics_text
 from transformers import (
     MODEL_FOR_MASKED_LM_MAPPING,
-    AutoConfig,
     AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
     PretrainedConfig,
@@ -295,8 +294,7 @@ class Seq2SeqModule(LanguageModule):
 def _build(source: str | PretrainedConfig) -> nn.Module:
     config: Any = source
     if isinstance(source, str):
-        with loading.explained("model", source):
-            config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        config = loading.load_config(source)
     _check_kind(config)
     auto_class = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     return loading.build_network(auto_class, source)

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from relit.runtime.errors import RelitError
+from relit.runtime.interruption import between_pieces
 from relit.runtime.progress import Progress
 
-from ..interruption import between_pieces
 from ..sources.faults import BadRecord
 from .cache import Part
 from .checking import Encode, Row, encoded_alone

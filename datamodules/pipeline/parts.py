@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from relit.runtime.errors import RelitError
+from relit.runtime.interruption import between_pieces
 from relit.runtime.seeds import canonical_json
 
-from ..interruption import between_pieces
 from ..sources.faults import BadRecord
 from .cache import Part
 from .checking import Outcome, Skipped, count_skipped

@@ -10,10 +10,10 @@ import numpy as np
 from relit.models.tokenizer_state import tokenizer_key
 from relit.run import versions
 from relit.runtime.errors import RelitError
+from relit.runtime.interruption import interruptible
 from relit.runtime.progress import Progress
 from relit.runtime.seeds import digest
 
-from ..interruption import interruptible
 from ..sources.faults import BadRecord
 from ..splits import split_indices, split_subsets
 from .cache import Cache

@@ -18,7 +18,12 @@ from relit.tasks.labels import LabelSet, as_label, as_number, in_order
 from ..pipeline.checking import required
 from ..sources.class_labels import NamedClass
 
-LABEL_COLUMNS = {"label": pa.string(), "label_is_number": pa.bool_(), "label_name": pa.string(), "record_id": pa.string()}
+LABEL_COLUMNS = {
+    "label": pa.string(),
+    "label_is_number": pa.bool_(),
+    "label_name": pa.string(),
+    "record_id": pa.string(),
+}
 
 
 class Labelled(Protocol):
@@ -69,10 +74,14 @@ def labels_of(
     training = None
     if data.train is not None and (fitting or own is None) and not data.regression:
         names = [renamed(name.strip()) for name in data._class_names("label")]
-        if names and not _go_by_number(names, data.classes, words, own and own.classes, _classes_so_far(data)):
+        if names and not _go_by_number(
+            names, data.classes, words, own and own.classes, _classes_so_far(data)
+        ):
             keeps_own = own is not None and set(names) <= set(own.classes or ())
             classes = data.classes or (own.classes if own and keeps_own else names)
-            return choose_labels(own, {"label": names, "label_is_number": [False]}, classes, None, words)
+            return choose_labels(
+                own, {"label": names, "label_is_number": [False]}, classes, None, words
+            )
     if data.streaming and data.classes is not None:  # They stand in for the training labels.
         numbers = [type(name) in (int, float) for name in data.classes]
         training = {"label": list(map(as_label, data.classes)), "label_is_number": numbers}

@@ -4,14 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from relit.rendering import TextRenderer
 from relit.runtime.errors import RelitError
 from relit.runtime.interruption import between_pieces
-from relit.tasks.long_texts import ids_and_offsets
 from relit.tasks.labels import as_number
+from relit.tasks.long_texts import ids_and_offsets
 
 from ..pipeline.checking import list_from_cell, text_field
 from .label_sets import LABEL_COLUMNS, label_columns

@@ -12,11 +12,12 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 import fsspec
 from fsspec.compression import compr
 
+from relit.run.revisions import pinned
 from relit.runtime.errors import RelitError
 
 from .faults import ReadError
@@ -25,6 +26,7 @@ logger = logging.getLogger("relit")
 
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd"}
 _URL = re.compile(r"[a-z][a-z0-9+]*://", re.IGNORECASE)
+_HUB_FILES = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+(?:@(?:refs/\w+/)?[\w.%-]+)?)(/.*)?")
 
 
 class Copied(str):
@@ -61,7 +63,7 @@ def list_files(
     location: str | Path, suffixes: Collection[str] | None
 ) -> tuple[list[str], list[str]]:
     """Return one location's sorted files with a wanted suffix, and those without."""
-    location = str(location)
+    location = _at_its_revision(str(location))
     if not is_url(location):
         location = os.path.expanduser(location)  # noqa: PTH111
     with reporting(location):
@@ -138,6 +140,15 @@ def file_signature(path: str, trust_date: bool = False) -> str:
 
 def one_line(error: BaseException) -> str:
     return " ".join(str(error).split()) or type(error).__name__
+
+
+def _at_its_revision(location: str) -> str:
+    """The URL of a hub data set's files, with the run's commit written into it."""
+    if match := _HUB_FILES.fullmatch(location):
+        repository, revision = pinned(unquote(match[1]), "dataset")
+        if revision is not None:
+            return f"hf://datasets/{repository}@{quote(revision, safe='')}{match[2] or ''}"
+    return location
 
 
 def _list_local(location: str) -> list[str]:

@@ -5,12 +5,13 @@ import re
 from pathlib import Path
 from typing import Any
 
+from relit.run.revisions import pinned
 from relit.runtime.errors import RelitError
 
 from .files import one_line
 
 # A name that ends like a file (".json", but not ".1" as in "v0.1") is a mistyped path.
-_BARE_NAME = re.compile(r"\w[\w.-]*/(?!.*\.[A-Za-z]\w*$)\w[\w.-]*", re.ASCII)
+_BARE_NAME = re.compile(r"\w[\w.-]*/(?!.*\.[A-Za-z]\w*$)\w[\w.-]*(@[\w./-]+)?", re.ASCII)
 _IMPLIED_SPLITS = {
     "val": ("validation", "valid", "val", "dev"),
     "test": ("test",),
@@ -51,7 +52,11 @@ def load_named_dataset(location: str | Path, name: str) -> Any:
         if not path or len(options) > 2:
             raise RelitError(f"{location}: write hf:NAME, hf:NAME:SPLIT or hf:NAME:CONFIG:SPLIT")
         config, split = ["", "", *options][-2:]
-        loaded = _load(location, "load_dataset", path, config or None, split=split or None)
+        repository, revision = pinned(path, "dataset")
+        at = {"revision": revision} if revision else {}
+        loaded = _load(
+            location, "load_dataset", repository, config or None, split=split or None, **at
+        )
         spelling = ":".join(filter(None, ["hf", path, config, "SPLIT"]))
     elif _is_saved_dataset(location):
         loaded = _load(location, "load_from_disk", str(Path(location).expanduser()))

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from relit.runtime.errors import RelitError
+from relit.runtime.interruption import between_pieces
 from relit.runtime.log import log
 
-from ..interruption import between_pieces
 from . import limits
 from .faults import BadRecord
 from .files import format_suffix, open_file, unreadable

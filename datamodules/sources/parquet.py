@@ -5,7 +5,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..interruption import between_pieces
+from relit.runtime.interruption import between_pieces
+
 from .class_labels import class_names, with_class_names
 from .faults import BadRecord
 from .files import one_line, open_file

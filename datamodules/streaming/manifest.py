@@ -11,11 +11,11 @@ from typing import Any
 import pyarrow as pa
 
 from relit.runtime import atomic
+from relit.runtime.interruption import between_pieces, interruptible
 from relit.runtime.log import log
 from relit.runtime.progress import Progress, advanced
 from relit.runtime.seeds import digest
 
-from ..interruption import between_pieces, interruptible
 from ..sources.faults import BadRecord, ReadError
 from ..sources.files import file_signature, format_suffix, is_url
 from ..sources.formats import is_json_lines, reader_of

@@ -11,10 +11,10 @@ import numpy as np
 from relit.run import versions
 from relit.runtime import atomic
 from relit.runtime.errors import RelitError
+from relit.runtime.interruption import between_pieces, interruptible
 from relit.runtime.progress import Progress, advanced
 from relit.runtime.seeds import digest
 
-from ..interruption import between_pieces, interruptible
 from ..pipeline.cache import Cache
 from ..pipeline.checking import Outcome, checked
 from ..pipeline.description import DataOptions, Task
@@ -121,8 +121,7 @@ class StreamPreparation(Preparation):
 
     def _training_sources(self) -> list[splits.Carved]:
         if self._carved is None:
-            train = self.options.train
-            sources = [train if name is None else _within(train, name) for name in self._weights()]
+            sources = training_sources(self.options).values()
             self._carved = [self._split(self._shards(source, "train")) for source in sources]
         return self._carved
 
@@ -198,6 +197,14 @@ class StreamPreparation(Preparation):
             if isinstance(outcome, BadRecord):
                 self.options.policy.admit(outcome)
             yield outcome
+
+
+def training_sources(options: DataOptions) -> dict[str | None, Any]:
+    """A mixture's sources by name, or else `train` alone."""
+    if options.mixture is None:
+        return {None: options.train}
+    names = sorted(name for name, weight in options.mixture.items() if weight)
+    return {name: _within(options.train, name) for name in names}
 
 
 def _within(root: str | Path, name: str) -> str | Path:

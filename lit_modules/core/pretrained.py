@@ -17,7 +17,7 @@ from transformers.utils import CONFIG_NAME
 from relit.models import loading
 from relit.models.heads import classes_of, start_output_layer
 from relit.models.tokenizer_state import add_tokens, tokenizer_files, tokenizer_key, tokens_beyond
-from relit.run import checkpoints, versions
+from relit.run import checkpoints, revisions, versions
 from relit.run.export import WEIGHTS_FILE
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
@@ -65,6 +65,7 @@ class PretrainedModule(LightningModule):
         self._decisions: dict[str, Any] = {}
         self._from_data: dict[str, Any] | None = None
 
+    @revisions.noting
     def load_network(
         self,
         pretrained: loading.Pretrained,

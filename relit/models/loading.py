@@ -153,7 +153,9 @@ def load_tokenizer(source: TokenizerSource) -> PreTrainedTokenizerBase:
         # Marian's tokenizer asks for this package, but never calls it to encode.
         warnings.filterwarnings("ignore", "Recommended: pip install sacremoses")
         try:
-            tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(
+                name, revision=revision, trust_remote_code=False
+            )
         except OSError:
             raise
         except Exception as error:

@@ -51,7 +51,9 @@ def used_by(*owners: object) -> Commits:
     return {key: one for owner in owners for key, one in getattr(owner, "_revisions", {}).items()}
 
 
-def pinned(name: str | os.PathLike[str], kind: Literal["model", "dataset"]) -> tuple[str, str | None]:
+def pinned(
+    name: str | os.PathLike[str], kind: Literal["model", "dataset"]
+) -> tuple[str, str | None]:
     """The repository or folder that `name` means, and the revision at which to load it."""
     name = str(name)
     if os.path.lexists(name) or name.startswith(("/", ".", "~")):

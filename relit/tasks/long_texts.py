@@ -20,7 +20,9 @@ OVERLAP = 2**12
 ID, TYPE, START, END, SEQUENCE = range(5)
 
 
-def token_ids(tokenizer: Any, texts: list[str], side: str = "text", **options: Any) -> list[list[int]]:
+def token_ids(
+    tokenizer: Any, texts: list[str], side: str = "text", **options: Any
+) -> list[list[int]]:
     """Each text's `input_ids`, uncut. `side` is "text" or "text_target"."""
     options |= {"verbose": False, "return_attention_mask": False, "return_token_type_ids": False}
 

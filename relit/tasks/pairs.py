@@ -90,7 +90,9 @@ class PairFormat:
 
 
 def _plain_ids(tokenizer: Any, text: str | list[str], side: str = "text") -> Any:
-    rows = token_ids(tokenizer, [text] if isinstance(text, str) else text, side, add_special_tokens=False)
+    rows = token_ids(
+        tokenizer, [text] if isinstance(text, str) else text, side, add_special_tokens=False
+    )
     return rows[0] if isinstance(text, str) else rows
 
 

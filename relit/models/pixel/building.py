@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, ViTMAEConfig
+from transformers import AutoModelForCausalLM, PreTrainedConfig, ViTMAEConfig
 
 from relit import RelitError
 from relit.models.loading import build_network, explained, load_config, load_network

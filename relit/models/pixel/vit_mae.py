@@ -13,6 +13,7 @@ from relit.models.loading import explained, load_network
 from relit.models.pixel.config import PixelMAEConfig
 from relit.models.pixel.mae import PixelMAE
 from relit.models.pixel.vision import LAYER_SETTINGS, SIZES
+from relit.run.revisions import pinned
 
 _SHARED_SETTINGS = (
     *SIZES,
@@ -58,7 +59,8 @@ def from_vit_mae(name_or_path: str | Path, **settings: Any) -> PixelMAE:
     """
     with explained("ViT-MAE", name_or_path):
         loaded = load_network(ViTMAEForPreTraining, name_or_path, output_loading_info=True)
-        processor, _ = ImageProcessingMixin.get_image_processor_dict(name_or_path)
+        name, revision = pinned(name_or_path, "model")
+        processor, _ = ImageProcessingMixin.get_image_processor_dict(name, revision=revision)
     source, report = loaded
     normalizes = processor.get("do_normalize", True)
     inherited: dict[str, Any] = config_from_vit_mae(source.config).to_diff_dict() | {

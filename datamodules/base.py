@@ -13,15 +13,16 @@ from torch.utils.data import default_collate
 
 from relit.models.loading import TokenizerSource, load_tokenizer
 from relit.models.tokenizer_state import tokens_beyond
+from relit.run import revisions
 from relit.run.directory import RunDirectory
 from relit.runtime import ranks
 from relit.runtime.advice import NoValidationData, hide_needless_advice
 from relit.runtime.deprecation import link_renamed
 from relit.runtime.errors import RelitError
+from relit.runtime.interruption import Interrupted
 from relit.runtime.log import log
 from relit.tasks.handshake import DataInfo, MeetsData, ModelInfo, WatchesSignals
 
-from .interruption import Interrupted
 from .loader import ResumableLoader, may_reorder
 from .pipeline.batching import LoadedBatcher
 from .pipeline.cache import Cache, default_folder
@@ -147,6 +148,7 @@ class BaseDataModule(LightningDataModule):
             raise RelitError(f"bad_records is stop or skip, not {self.bad_records!r}")
         check_options(self._options, self.streaming)
         self._skipped = SkippedRecords()
+        self._revisions: revisions.Commits = {}
         self._stream_notes = Notes()
         self.model_info = ModelInfo()
         self._tokenizer: Any = None
@@ -303,10 +305,16 @@ class BaseDataModule(LightningDataModule):
     def _prepare(self, stage: str | None, interruptible: bool) -> dict[str, Prepared]:
         if stage is not None and not self._has(first := _SPLITS_OF_STAGE[stage][0]):
             raise RelitError(f"there is no {first} data; set data.{first}")
-        self._begin_preparing(interruptible)
-        self._configure()
-        preparation = self._preparation()
-        return {split: preparation.examples(split) for split in self._splits(stage)}
+        known = self._revisions
+        if self.trainer is not None and self._signal_watchers():  # Requeue keeps the run's record.
+            known = known | revisions.recorded(RunDirectory(self.trainer.default_root_dir))
+        with revisions.pinning(known) as used:
+            self._begin_preparing(interruptible)
+            self._configure()
+            preparation = self._preparation()
+            prepared = {split: preparation.examples(split) for split in self._splits(stage)}
+        self._revisions = self._revisions | used
+        return prepared
 
     def _begin_preparing(self, interruptible: bool) -> None:
         self._watchers = self._signal_watchers() if interruptible else []

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from relit.runtime import atomic
+from relit.runtime.interruption import between_pieces
 from relit.runtime.log import log
 from relit.runtime.progress import advanced
 from relit.runtime.seeds import digest
 
-from ..interruption import between_pieces
 from .columns import as_table, unified
 
 if TYPE_CHECKING:

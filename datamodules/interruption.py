@@ -1,1 +1,0 @@
-from relit.runtime.interruption import Interrupted, between_pieces  # noqa: F401

@@ -173,12 +173,16 @@ class LoadedBatcher(StepBatcher):
 
     def _examples(self, epoch: int, positions: list[int], report: Report) -> list[Example]:
         examples = []
+        rows: Any = self._dataset
+        if positions and self._task.parse is not None and hasattr(rows, "__getitems__"):
+            # The cache's Arrow table gives a batch several times faster than its rows one by one.
+            rows = dict(zip(positions, rows.__getitems__(positions), strict=True))
         for index in positions:
             origin = f"{self._label}, example {index + 1}"
             if self._task.count is None:
                 seed_globals(derive(self._seed, "example", epoch, index))
             try:
-                value = self._dataset[index]
+                value = rows[index]
             except RelitError as error:
                 self._leave_out(epoch, index, blamed_on(origin, error), report)
                 continue

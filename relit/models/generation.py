@@ -230,9 +230,11 @@ def _as_list(ids: int | Sequence[int] | None) -> list[int]:
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
-    model.eval()
+    if any(training for _, training in modes):
+        model.eval()
     try:
         yield
     finally:
         for module, training in modes:
-            module.training = training
+            if module.training != training:
+                module.training = training

@@ -1,7 +1,7 @@
 """Sampling in which each prompt's seed alone decides its text."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -23,26 +23,33 @@ def seeded_rows(
     if not settings.get("do_sample"):
         yield settings
         return
-    mode, is_on = _SeededDraws(seeds, device), False
-    with ExitStack() as stack:
-
-        def switch_on(_: Tensor, scores: Tensor) -> Tensor:
-            nonlocal is_on
-            if not is_on:
-                stack.enter_context(mode)
-                is_on = True
-            return scores
-
-        def switch_off(*_: Any, **__: Any) -> bool:
-            nonlocal is_on
-            stack.close()
-            is_on = False
-            return False
-
+    switch = _Switch(_SeededDraws(seeds, device))
+    try:
         yield settings | {
-            "logits_processor": [*(settings.get("logits_processor") or ()), switch_on],
-            "stopping_criteria": [switch_off, *(settings.get("stopping_criteria") or ())],
+            "logits_processor": [*(settings.get("logits_processor") or ()), switch],
+            "stopping_criteria": [switch.turn_off, *(settings.get("stopping_criteria") or ())],
         }
+    finally:
+        switch.turn_off()
+
+
+class _Switch:
+    """A logits processor that turns a mode on, with a stopping criterion that turns it off."""
+
+    def __init__(self, mode: TorchFunctionMode) -> None:
+        self._mode, self._is_on = mode, False
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if not self._is_on:
+            self._mode.__enter__()
+            self._is_on = True
+        return scores
+
+    def turn_off(self, *_: Any, **__: Any) -> bool:
+        if self._is_on:
+            self._mode.__exit__(None, None, None)
+            self._is_on = False
+        return False
 
 
 class _SeededDraws(TorchFunctionMode):

@@ -203,8 +203,8 @@ class UnpaddedEncoderDecoder(_UnpaddedLanguageModel):
         source, target = sides
         model: Any = self.model
         # Two calls, so that each attention layer knows which row its queries are from.
-        with packing_mode(model, source.layout):
-            encoded = model.get_encoder()(**source.packed())
+        with packing_mode(encoder := model.get_encoder(), source.layout):
+            encoded = encoder(**source.packed())
         with packing_mode(model, target.layout, source.layout):
             ids = target.packed()["input_ids"]
             return model(encoder_outputs=encoded, decoder_input_ids=ids, use_cache=False)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,19 +30,23 @@ class PackedLayout:
         self.total = sum(self.lengths)
         self.has_padding = self.total < len(self.lengths) * self.longest
 
+    # Indices are worked out in NumPy, whose calls cost the host a fraction of torch's.
     @cached_property
-    def _host_mask(self) -> Tensor:
-        return torch.arange(self.longest) < torch.tensor(self.lengths)[:, None]
+    def _host_mask(self) -> np.ndarray:
+        return np.arange(self.longest) < np.array(self.lengths)[:, None]
+
+    def _upload(self, values: np.ndarray) -> Tensor:
+        return to_device(torch.from_numpy(values), self.device)
 
     @cached_property
     def mask(self) -> Tensor:
         """[batch, longest], true at real tokens."""
-        return to_device(self._host_mask, self.device)
+        return self._upload(self._host_mask)
 
     @cached_property
     def _slots(self) -> Tensor:
         """[tokens]: each token's index in the flattened [batch, longest] grid."""
-        return to_device(self._host_mask.flatten().nonzero()[:, 0], self.device)
+        return self._upload(np.flatnonzero(self._host_mask))
 
     @cached_property
     def positions(self) -> Tensor:
@@ -51,12 +56,13 @@ class PackedLayout:
     @cached_property
     def boundaries(self) -> Tensor:
         """[batch + 1]: where each example starts in the packed row, then the row's length."""
-        starts = torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32)
-        return to_device(starts, self.device)
+        return self._upload(np.array([0, *accumulate(self.lengths)], dtype=np.int32))
 
     def pack(self, padded: Tensor) -> Tensor:
         """[batch, at least longest, ...] -> [tokens, ...]."""
-        grid = padded[:, : self.longest].flatten(0, 1)
+        if padded.shape[1] > self.longest:
+            padded = padded[:, : self.longest]
+        grid = padded.flatten(0, 1)
         return grid.index_select(0, self._slots) if self.has_padding else grid
 
     def pad(self, packed: Tensor, width: int | None = None) -> Tensor:
@@ -65,7 +71,7 @@ class PackedLayout:
         if self.has_padding:
             grid = packed.new_zeros(batch * self.longest, *features)
             packed = grid.index_copy_(0, self._slots, packed)
-        padded = packed.unflatten(0, (batch, self.longest))
+        padded = packed.view(batch, self.longest, *features)
         if width is None or width == self.longest:
             return padded
         return torch.cat([padded, padded.new_zeros(batch, width - self.longest, *features)], dim=1)

@@ -50,8 +50,10 @@ def packing_mode(
             if "has_relative_attention_bias" in attributes:
                 if not _takes_position_bias(type(module)):
                     raise CannotPack("each of its layers builds a position bias for the whole row")
-                hook = partial(_supply_relative_bias, layout)
-                undo.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+                # Later layers are handed the first one's bias.
+                if attributes["has_relative_attention_bias"] or not attributes.get("layer_idx"):
+                    hook = partial(_supply_relative_bias, layout)
+                    undo.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
             if isinstance(table := module._modules.get("embed_positions"), nn.Embedding):
                 hook = partial(_supply_positions, layout)
                 undo.enter_context(table.register_forward_pre_hook(hook, with_kwargs=True))
@@ -195,18 +197,17 @@ def _attend(
         position_bias = None
     if position_bias is not None and position_bias.shape[-1] != attention_mask.keys.longest:
         raise CannotPack("its position bias spans the whole row")
-    query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     output = packed_attention(
-        query,
-        key,
-        value,
+        query.squeeze(0).transpose(0, 1),
+        key.squeeze(0).transpose(0, 1),
+        value.squeeze(0).transpose(0, 1),
         attention_mask,
         causal=bool(getattr(module, "is_causal", True)) if is_causal is None else is_causal,
         dropout=dropout,
         scale=scaling,
         bias=position_bias,
     )
-    return output[None], None
+    return output.unsqueeze(0), None
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attend)

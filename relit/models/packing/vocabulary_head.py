@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from relit.models.packing.probe import Mismatch, check_close
 class VocabularyHead:
     """The output layer of a transformers model, and what the model does to logits after it.
 
-    Everything is looked up at each use, as moving or resizing a model replaces its tensors.
+    Tensors are looked up at each use, as moving or resizing a model replaces them.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -100,5 +101,10 @@ class VocabularyHead:
         # Cohere multiplies, and Granite divides.
         return (self._setting("logit_scale") or 1) / (self._setting("logits_scaling") or 1)
 
+    @cached_property
+    def _decoder_config(self) -> Any:
+        """Kept, as for an encoder-decoder transformers makes a deep copy at each call."""
+        return self.model.config.get_text_config(decoder=True)
+
     def _setting(self, name: str) -> Any:
-        return getattr(self.model.config.get_text_config(decoder=True), name, None)
+        return getattr(self._decoder_config, name, None)

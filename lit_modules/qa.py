@@ -160,8 +160,10 @@ class QAModule(BaseModule):
     ) -> Tensor:
         """The start's plus the end's loss: [windows]."""
         _, lengths = encoder_inputs(batch)
-        start = span_loss(logits[0], starts, lengths, self.label_smoothing)
-        return start + span_loss(logits[1], ends, lengths, self.label_smoothing)
+        # Starts and ends run as one batch, which halves the kernel launches.
+        targets, smoothing = torch.cat([starts, ends]), self.label_smoothing
+        both = span_loss(torch.cat(logits), targets, [*lengths, *lengths], smoothing)
+        return both.view(2, -1).sum(dim=0)
 
     def evaluate_batch(self, batch: QABatch, split: str) -> Evaluated:
         logits, terms = self(batch), {}

@@ -35,7 +35,11 @@ class ProgressLines(Callback):
     def on_validation_batch_end(self, trainer: Trainer, *arguments: Any) -> None:
         self._batches.advance()
 
-    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+    def on_test_batch_end(self, trainer: Trainer, *arguments: Any) -> None:
+        self._batches.advance()
+
+    def on_predict_batch_end(self, trainer: Trainer, *arguments: Any) -> None:
+        self._batches.advance()
 
     def _start(self, name: str, batches: Any) -> None:
         total = sum(batches) if isinstance(batches, list) else batches

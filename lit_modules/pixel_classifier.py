@@ -62,7 +62,7 @@ class PixelClassifierModule(Classifier, PixelModule):
             pretrained = classifier_on(pretrained)
         if isinstance(pretrained, nn.Module):
             pixel.require_kind(pretrained, PixelClassifier, settings)
-        changes, words = pixel.starting_point(pretrained, tokenizer, settings)
+        changes, words = pixel.starting_point(self, pretrained, tokenizer, settings)
         build = partial(build_classifier, settings=changes)
         self.load_network(pretrained, build, tokenizer=words or tokenizer)
         self.model.config.pooling = pooling or self.model.config.pooling

@@ -58,7 +58,7 @@ class PixelLMModule(PixelModule):
         super().__init__(lr, weight_decay, optimizer, compile=compile)
         weights = {"pixel_loss": pixel_weight, "text_loss": text_weight}
         self._use_loss_options(weights, label_smoothing)
-        changes, words = pixel.starting_point(pretrained, tokenizer, settings)
+        changes, words = pixel.starting_point(self, pretrained, tokenizer, settings)
         build = partial(build_lm, settings=changes, tokenizer=words)
         if isinstance(pretrained, PreTrainedModel) and not isinstance(pretrained, PixelLM):
             pretrained = build(pretrained)

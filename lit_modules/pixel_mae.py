@@ -77,7 +77,7 @@ class PixelMAEModule(PixelModule):
         self._metrics = metrics or {}
         if isinstance(pretrained, nn.Module):
             pixel.require_kind(pretrained, PixelMAE, settings)
-        changes, words = pixel.starting_point(pretrained, tokenizer, settings)
+        changes, words = pixel.starting_point(self, pretrained, tokenizer, settings)
         if task == "generate":
             changes |= {"image_decoder": False, "text_decoder": True}
         build = partial(build_mae, settings=changes, tokenizer=words)

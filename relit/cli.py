@@ -16,7 +16,6 @@ from relit.callbacks.resume.own_files import refuse_foreign_predictions
 from relit.commands.folders import expand_folders, expanded
 from relit.lit_modules.base import BaseModule
 from relit.metrics.directions import best_mode
-from relit.models.loading import rebuilding
 from relit.run import checkpoints, starting_over
 from relit.run.directory import RunDirectory
 from relit.run.weights import exported_checkpoint, load_weights, newest_checkpoint
@@ -89,6 +88,12 @@ def _add_known_modes(callbacks: Any) -> None:
                 options["mode"] = mode
 
 
+def _make_module(kind: Any, *args: Any, _trained_source: Any = None, **kwargs: Any) -> Any:
+    if _trained_source is not None and issubclass(kind, BaseModule):
+        return kind._rebuilt(_trained_source, **kwargs)
+    return kind(*args, **kwargs)
+
+
 class RelitCLI(LightningCLI):
     def __init__(self, args: list[str] | None = None) -> None:
         self._arguments = sys.argv[1:] if args is None else args
@@ -144,11 +149,18 @@ class RelitCLI(LightningCLI):
         expand_folders(options)
         self._run = RunDirectory(options.trainer.default_root_dir)
         self._weights = self._find_weights(options.ckpt_path)
-        blueprint = None
-        if self._weights is not None and self._weights != self._run.model:
-            blueprint = checkpoints.read_outline(self._weights).get("relit_blueprint")
-        with rebuilding(self._weights if self._weights == self._run.model else blueprint):
-            super().instantiate_classes()
+        source: Any = self._weights
+        if source is not None and source != self._run.model:
+            source = checkpoints.read_outline(source).get("relit_blueprint")
+        # The extra argument singles out the run's own module from any other in the config.
+        config = self.config.clone()
+        model = config[self.subcommand].model
+        model.dict_kwargs = {**model.get("dict_kwargs", {}), "_trained_source": source}
+        instantiators = [(_make_module, LightningModule, True)]
+        self.config_init = self.parser.instantiate(config, instantiators=instantiators)
+        self.model = self.config_init[self.subcommand].model
+        self.datamodule = self.config_init[self.subcommand].get("data")
+        self.trainer = self.instantiate_trainer()
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         options = self.config_init[self.subcommand].trainer

@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from relit.runtime.errors import RelitError
+from relit.runtime.errors import RelitError, printable
 from relit.runtime.seeds import derive
 
 from ..sources import limits
@@ -104,7 +104,8 @@ def checked(
         else:
             if unique is not None:
                 first_seen[row[unique]] = origin
-            yield row | {"origin": origin, "group": derive(row[group_by]) if group_by else 0}
+            group = derive(row[group_by]) if group_by else 0
+            yield row | {"origin": printable(origin), "group": group}
 
 
 def with_number(row: Row, unique: str | None, number: int) -> Row:

@@ -4,7 +4,7 @@ import json
 from pathlib import PurePosixPath
 from typing import Any
 
-from relit.runtime.errors import RelitError
+from relit.runtime.errors import RelitError, printable
 from relit.tasks.midi import MidiCodec
 
 from ..sources import limits
@@ -35,7 +35,7 @@ def read_files(source: Any, file_format: str, midi: MidiCodec | None) -> Records
         except BadRecord as bad:
             yield path, bad
         else:
-            yield path, record | {"name": PurePosixPath(path).name}
+            yield path, record | {"name": printable(PurePosixPath(path).name)}
 
 
 def _document(path: str) -> dict[str, Any]:

@@ -4,8 +4,8 @@ import inspect
 import json
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -58,21 +58,37 @@ def is_checkpoint(pretrained: Any) -> bool:
     )
 
 
-@contextmanager
-def as_folder(pretrained: Any) -> Iterator[Any]:
-    """A checkpoint as `pretrained` stands for its export. Anything else passes through."""
-    if not is_checkpoint(pretrained):
-        yield pretrained
-        return
-    if not checkpoints.read_outline(pretrained).get("relit_blueprint", {}).get("config"):
-        raise RelitError(
-            f"{pretrained} does not describe a transformers network, so it cannot be `pretrained`; "
-            "load its state_dict into your own network"
-        )
+def built_from(source: Any, build: Callable[[Any], nn.Module]) -> nn.Module:
+    """`build(source)`, where a checkpoint stands for its export."""
+    if not is_checkpoint(source):
+        return build(source)
+    _blueprint(source)
     with tempfile.TemporaryDirectory() as scratch:
         with globals_kept():  # A new head then starts as it would from the export.
-            export_checkpoint(Path(pretrained), Path(scratch))
-        yield scratch
+            export_checkpoint(Path(source), Path(scratch))
+        network = build(scratch)
+    for part in network.modules():  # Checkpoints hold this name, and must not differ by chance.
+        if isinstance(part, PreTrainedModel) and part.config.name_or_path == scratch:
+            part.name_or_path = part.config.name_or_path = source
+    return network
+
+
+def tokenizer_beside(source: Any, report: Callable[[str], None] = log.warning) -> Any:
+    """Like `loading.tokenizer_beside`, but a checkpoint holds its tokenizer within."""
+    if not is_checkpoint(source):
+        return loading.tokenizer_beside(source, report)
+    files = _blueprint(source)["tokenizer"]
+    return loading.read_tokenizer(files) if files else None
+
+
+def _blueprint(path: str) -> loading.Blueprint:
+    blueprint = checkpoints.read_outline(path).get("relit_blueprint")
+    if blueprint is None or blueprint["config"] is None:
+        raise RelitError(
+            f"{path} does not describe a transformers network, so it cannot be `pretrained`; "
+            "load its state_dict into your own network"
+        )
+    return blueprint
 
 
 def _relits_module(path: Path, checkpoint: dict[str, Any]) -> nn.Module | None:
@@ -87,7 +103,7 @@ def _relits_module(path: Path, checkpoint: dict[str, Any]) -> nn.Module | None:
     defaults = inspect.signature(kind).parameters
     objects = set(checkpoint["relit_objects"]) - {"pretrained", "tokenizer"}
     # These errors mean that the user gave the module a network of another class.
-    with suppress(RuntimeError, RelitError, TypeError, KeyError):
+    with suppress(RuntimeError, RelitError):
         return kind.load_from_checkpoint(path, **{one: defaults[one].default for one in objects})
     return None
 

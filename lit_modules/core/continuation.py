@@ -15,6 +15,9 @@ from relit.tasks.batches import CausalLMBatch
 from relit.tasks.midi import MidiCodec, midi_settings
 from relit.tasks.targets import lengths_and_targets
 
+# In bytes. A file's name can have 255, and the longest ending takes 17.
+_LONGEST_STEM = 238
+
 
 @dataclass
 class Continuation:
@@ -133,6 +136,7 @@ def output_files(continuations: list[Continuation], tokenizer: Any) -> dict[str,
         lines.append(named | {"prompt": prompt, "prediction": prediction})
         if codec is not None:
             stem = f"{number:04}-{PurePath(one.name).stem}" if one.name else f"{number:04}"
+            stem = stem.encode()[:_LONGEST_STEM].decode(errors="ignore")
             parts = {"prompt": prompt, "continuation": prediction, "both": prompt + prediction}
             files |= {f"midi/{stem}-{part}.mid": codec.write(text) for part, text in parts.items()}
     return files | {"predictions.jsonl": lines}

@@ -30,6 +30,7 @@ from relit.tasks.screenshots import (
 from relit.tasks.sheets import sheet
 
 from ..base import BaseModule
+from .checkpoint_export import tokenizer_beside
 from .losses import Term, check_label_smoothing
 
 
@@ -92,16 +93,17 @@ class PixelModule(BaseModule):
 
 
 def starting_point(
+    module: PixelModule,
     pretrained: loading.Pretrained,
     tokenizer: loading.TokenizerSource | None,
     settings: Mapping[str, Any] | None,
 ) -> tuple[dict[str, Any], Any]:
     """The settings and tokenizer that shape a new network. A trained one has them already."""
-    if loading.trained_source.get() is not None:
+    if module._trained_source is not None:
         return {}, None
     if tokenizer is not None:
         return dict(settings or {}), loading.load_tokenizer(tokenizer)
-    return dict(settings or {}), loading.tokenizer_beside(loading.resolve(pretrained))
+    return dict(settings or {}), tokenizer_beside(loading.resolve(pretrained))
 
 
 def require_kind(network: nn.Module, kind: type, settings: Mapping[str, Any] | None) -> None:

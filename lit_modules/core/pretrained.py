@@ -9,20 +9,24 @@ from typing import IO, Any, Self
 
 from lightning import LightningModule
 from lightning.pytorch.plugins.io import TorchCheckpointIO
-from safetensors.torch import load_model, save_model
+from safetensors.torch import load_model
 from torch import nn
 from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
 from transformers.utils import CONFIG_NAME
 
 from relit.models import loading
 from relit.models.heads import classes_of, start_output_layer
+from relit.models.saving import write_network
 from relit.models.tokenizer_state import add_tokens, tokenizer_files, tokenizer_key, tokens_beyond
 from relit.run import checkpoints, revisions, versions
 from relit.run.export import WEIGHTS_FILE
+from relit.run.weights import restore
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
 from relit.tasks.handshake import DataInfo, ModelInfo
 from relit.tasks.vocabulary import origin_of
+
+from . import checkpoint_export
 
 # The entry of an export's config that holds the module's task options. Its name is a format.
 _TASK_OPTIONS = "relit_task_options"
@@ -31,6 +35,8 @@ _TASK_OPTIONS = "relit_task_options"
 class PretrainedModule(LightningModule):
     model: Any
     tokenizer: Any = None
+    # While `_rebuilt` makes this module: a checkpoint's blueprint, or the run's export.
+    _trained_source: loading.Blueprint | Path | None = None
     # Options that change speed only, and so may differ on a resume.
     _free_on_resume: tuple[str, ...] = ("packing", "compile")
 
@@ -65,6 +71,15 @@ class PretrainedModule(LightningModule):
         self._decisions: dict[str, Any] = {}
         self._from_data: dict[str, Any] | None = None
 
+    @classmethod
+    def _rebuilt(cls, source: loading.Blueprint | Path | None, /, **arguments: Any) -> Self:
+        """Make a module that skips its base weights. One inside it, such as a teacher, does not."""
+        module = cls.__new__(cls, **arguments)
+        vars(module)["_trained_source"] = source
+        cls.__init__(module, **arguments)
+        del vars(module)["_trained_source"]
+        return module
+
     @revisions.noting
     def load_network(
         self,
@@ -78,7 +93,8 @@ class PretrainedModule(LightningModule):
         """Set `model` and `tokenizer`. On a resume they come from the checkpoint, with no download.
 
         Args:
-            pretrained: A hub name or folder; a config, to start from scratch; or a ready network.
+            pretrained: A hub name, folder or checkpoint; a config, to start from scratch; or a
+                ready network.
             build: One of transformers' auto classes, or a function that makes the network from a
                 name or folder, or else from a config.
             tokenizer: A name, folder or tokenizer; the one beside `pretrained` by default.
@@ -88,7 +104,8 @@ class PretrainedModule(LightningModule):
         """
         if hasattr(build, "from_config"):
             build = partial(loading.build_network, build)
-        stored = loading.trained_source.get()
+        stored = self._trained_source
+        build = partial(checkpoint_export.built_from, build=build)
         source: Any
         if isinstance(stored, Path):
             if (stored / CONFIG_NAME).exists():
@@ -114,7 +131,7 @@ class PretrainedModule(LightningModule):
         elif tokenizer is not None:
             self.tokenizer = loading.load_tokenizer(tokenizer)
         else:
-            self.tokenizer = loading.tokenizer_beside(source, self._note_tokenizer_fault)
+            self.tokenizer = checkpoint_export.tokenizer_beside(source, self._note_tokenizer_fault)
         if added_tokens:
             add_tokens(self.tokenizer, self.model, added_tokens)
             self._added_tokens = added_tokens
@@ -241,11 +258,7 @@ class PretrainedModule(LightningModule):
             }
             if storable or hasattr(config, _TASK_OPTIONS):
                 setattr(config, _TASK_OPTIONS, storable)
-        if hasattr(self.model, "save_pretrained"):
-            self.model.save_pretrained(folder)
-        else:
-            save_model(self.model, str(folder / WEIGHTS_FILE))
-        loading.write_tokenizer(self._tokenizer_files, folder)
+        write_network(self.model, self._tokenizer_files, folder)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         versions.stamp(checkpoint)
@@ -257,6 +270,11 @@ class PretrainedModule(LightningModule):
             tokenizer=self._tokenizer_files,
         )
         checkpoint["relit_objects"] = self._objects
+        is_relits = type(self).__module__.startswith("relit.")
+        checkpoint[checkpoint_export.CLASSES_KEY] = {
+            "module": type(self).__name__ if is_relits else None,
+            "network": type(self.model).__name__,
+        }
         checkpoint[versions.DATA_KEY] = self._decisions.copy()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -293,10 +311,8 @@ class PretrainedModule(LightningModule):
         if lost:
             log.warning(f"a checkpoint cannot hold {', '.join(sorted(lost))}; using the default")
         saved = {k: v for k, v in checkpoint["hyper_parameters"].items() if k not in lost}
-        with loading.rebuilding(blueprint):
-            module = cls(**saved | kwargs)
-        module.on_load_checkpoint(checkpoint)
-        module.load_state_dict(checkpoint["state_dict"], strict=strict)
+        module = cls._rebuilt(blueprint, **saved | kwargs)
+        restore(module, checkpoint, strict)
         return module.to(map_location or "cpu")
 
 

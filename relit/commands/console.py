@@ -46,7 +46,7 @@ def one_line(error: BaseException) -> str | None:
         return _condensed(str(error))
     if type(error).__name__ == "MisconfigurationException":
         return str(error)
-    return machine_faults.lack_of_resources(error)
+    return next(filter(None, map(machine_faults.lack_of_resources, causes)), None)
 
 
 def _condensed(message: str) -> str:

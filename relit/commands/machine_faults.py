@@ -7,6 +7,8 @@ import sysconfig
 import traceback
 from pathlib import Path
 
+from relit.runtime.errors import printable
+
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _DENIED = (errno.EROFS, errno.EACCES, errno.EPERM)
 _OUT_OF_MEMORY = re.compile(r"can't allocate memory|not enough memory|out of memory")
@@ -34,8 +36,7 @@ def bad_name(error: BaseException) -> str | None:
     """Python gives each byte of a file name that is not UTF-8 as a lone surrogate."""
     text = error.object if isinstance(error, UnicodeEncodeError) else ""
     if name := re.search(r"[^\s\"']*[\udc80-\udcff][^\s\"']*", text):
-        shown = os.fsencode(name[0]).decode(errors="backslashreplace")
-        return f"the name {shown} is not UTF-8; rename it, as with convmv -f latin1 -t utf8"
+        return f"the name {printable(name[0])} is not UTF-8; rename it"
     return None
 
 

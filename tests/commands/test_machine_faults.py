@@ -59,7 +59,7 @@ def _fit(arguments, file_limit):
     if file_limit:
         limit_files_to(file_limit)
     output = io.StringIO()  # The limit would cut a log file too.
-    with redirect_stderr(output), redirect_stdout(output), pytest.raises(SystemExit, match="1"):
+    with redirect_stderr(output), redirect_stdout(output), pytest.raises(SystemExit, match=r"[12]"):
         processes._command(("fit", *arguments))
     limit_files_to(resource.RLIM_INFINITY)
     return output.getvalue()

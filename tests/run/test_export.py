@@ -1,9 +1,11 @@
 """`relit export`, and building a module from what a run left."""
 
+import json
 import shutil
 
 import pytest
 import torch
+import yaml
 from lightning import seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint
 from safetensors.torch import load_file, load_model
@@ -11,11 +13,12 @@ from transformers import AutoModelForQuestionAnswering, AutoTokenizer
 
 import relit
 from relit import RelitError
-from relit.datamodules import QADataModule
-from relit.lit_modules import QAModule
+from relit.cli import RelitCLI
+from relit.datamodules import CausalLMDataModule, QADataModule
+from relit.lit_modules import CausalLMModule, QAModule, TextClassifierModule
 from relit.workflow.exporting import main as export
 from tests.run import test_own_files as own
-from tests.support import processes, tiny_qa
+from tests.support import processes, tiny_causal, tiny_qa
 from tests.support.own_module import Regressor
 from tests.support.toy_module import quiet_trainer
 
@@ -91,3 +94,66 @@ def test_only_a_new_or_empty_folder_or_an_export_is_written(run, tmp_path, monke
     monkeypatch.chdir(tmp_path / "here")
     export([str(run), "."])
     assert load_file("model.safetensors") and files(tmp_path / "here") == files(run / "model")
+
+
+def test_a_checkpoint_as_pretrained_is_its_export(run, tmp_path):
+    """With another head too, which starts from the same seed."""
+    for kind in (QAModule, TextClassifierModule):
+        modules = []
+        for pretrained in (run / "checkpoints/step=2.ckpt", run / "model"):
+            torch.manual_seed(1)
+            modules.append(kind(str(pretrained)))
+        torch.testing.assert_close(*(one.state_dict() for one in modules), rtol=0, atol=0)
+        assert modules[0].tokenizer.get_vocab() == tiny_qa.tokenizer().vocab
+    own.stop(tmp_path, 1)
+    with pytest.raises(RelitError, match="does not describe a transformers network"):
+        QAModule(tmp_path / "checkpoints/resume-00000001.ckpt")
+    with pytest.raises(RelitError, match=r"there is no checkpoint gone\.ckpt"):
+        QAModule("gone.ckpt")
+
+
+def test_generation_settings_that_transformers_will_not_save_are_exported(tmp_path):
+    tiny_causal.module().model.save_pretrained(tmp_path / "base")
+    settings = {"temperature": 0.6, "top_p": 0.9, "eos_token_id": 0}
+    (tmp_path / "base/generation_config.json").write_text(json.dumps(settings))
+
+    def fit(name, module):
+        data = CausalLMDataModule([{"text": text} for text in tiny_causal.texts(4)])
+        relit.fit(quiet_trainer(default_root_dir=tmp_path / name, max_steps=1), module, data)
+        return json.loads((tmp_path / name / "model/generation_config.json").read_text())
+
+    first = fit("first", tiny_causal.module(str(tmp_path / "base")))
+    rebuilt = CausalLMModule.load_from_checkpoint(
+        tmp_path / "first/checkpoints/resume-00000001.ckpt"
+    )
+    assert fit("rebuilt", rebuilt) == first and first.items() >= settings.items()
+    assert rebuilt.model.generation_config.temperature == 0.6
+
+
+class Student(QAModule):
+    """Has one teacher from the config and makes another itself. Neither is in its state dict."""
+
+    def __init__(self, pretrained: str, teacher: QAModule, other: str):
+        teachers = [teacher, QAModule(other)]
+        super().__init__(pretrained)
+        self.teachers = teachers
+
+
+@pytest.mark.slow
+def test_a_module_inside_another_is_as_given_on_a_resume(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["relit"])
+    path = tiny_qa.write_config(tmp_path, trainer={"max_steps": 1, "limit_val_batches": 0})[1]
+    wider = tiny_qa.save_model(tmp_path / "wider", hidden_size=24)
+    teacher = {"class_path": "QAModule", "init_args": {"pretrained": wider}}
+    given = {"pretrained": str(tmp_path / "bert"), "teacher": teacher, "other": wider}
+    config = yaml.safe_load(path.read_text())
+    config["model"] = {"class_path": f"{__name__}.Student", "init_args": given}
+    path.write_text(yaml.safe_dump(config))
+    RelitCLI(["fit", f"--config={path}"])
+    shutil.rmtree(tmp_path / "bert")  # The student itself comes from the checkpoint.
+    resumed = RelitCLI(["fit", f"--config={path}", "--trainer.max_steps=2"]).model
+    assert resumed.model.config.hidden_size == 16
+    for module in resumed.teachers:
+        torch.testing.assert_close(
+            module.state_dict(), QAModule(wider).state_dict(), rtol=0, atol=0
+        )

@@ -103,6 +103,7 @@ def test_checkpoints_and_exports_load(task):
     exported = load_file("finished/model/model.safetensors")
     for module in (
         kind("finished/model"),
+        kind("finished/checkpoints/resume-00000006.ckpt"),
         kind.load_from_checkpoint("finished/checkpoints/resume-00000006.ckpt"),
     ):
         weights = module.model.state_dict()

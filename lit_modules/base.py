@@ -13,6 +13,7 @@ from relit.models.packing.encoder import UnpaddedEncoder, encoder_inputs
 from relit.models.packing.runner import Unpadded
 from relit.run.directory import RunDirectory
 from relit.runtime import ranks
+from relit.runtime.advice import hide_advice_on_tensor_cores
 from relit.runtime.deprecation import link_renamed
 from relit.runtime.errors import RelitError
 
@@ -22,6 +23,7 @@ from .core.losses import LossHistory, Term, check_terms, scaled, vector, with_to
 from .core.optimizer import OptimizerFactory, build_optimizer, parameter_groups
 from .core.precision import warn_of_lost_updates
 from .core.pretrained import PretrainedModule
+from .core.throughput import Throughput, hint_at_16_bits
 
 _RENAMED = {
     "_loss_terms": "loss_terms",
@@ -64,6 +66,7 @@ class BaseModule(PretrainedModule):
         super().__init__()
         if not (lr >= 0 and weight_decay >= 0):
             raise RelitError(f"lr and weight_decay must be at least 0, not {lr} and {weight_decay}")
+        hide_advice_on_tensor_cores()
         self.lr = lr
         self.weight_decay = weight_decay
         self.term_weights: dict[str, float] = {"loss": 1.0}
@@ -73,6 +76,7 @@ class BaseModule(PretrainedModule):
         self._history = LossHistory()
         self._step_counts: Tensor | None = None
         self._last_lr = lr
+        self._throughput: Throughput | None = None
         self._pass = EvaluationPass()
 
     # What a task defines.
@@ -138,11 +142,16 @@ class BaseModule(PretrainedModule):
     def setup(self, stage: str) -> None:
         if stage == "fit":
             self._history, self._step_counts = LossHistory(), None
+            self._throughput = None
+            hint_at_16_bits(self.trainer.strategy.root_device, self.trainer.precision)
             warn_of_lost_updates(self, self.trainer.precision, self.lr)
         if self._compiles and not compile_layers(self.model):
             raise RelitError(f"compile: found no transformer layer in {type(self.model).__name__}")
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        if self._throughput is None:
+            self._throughput = Throughput(self.model, self.device, self.trainer.precision)
+        self._throughput.add(batch)
         terms = self.loss_terms(batch)
         # Reading a size that lies on a GPU waits for it, so only the first batch's is read.
         is_first = self._step_counts is None
@@ -202,7 +211,8 @@ class BaseModule(PretrainedModule):
     def _record_losses(self, position: dict[str, float]) -> None:
         losses = self._history.flush(self.term_weights)
         rate = {"lr": self._last_lr} if losses else {}
-        self._record(position | losses | rate, on_bar="loss_aggr")
+        speed = self._throughput.flush() if losses and self._throughput else {}
+        self._record(position | losses | rate | speed, on_bar="loss_aggr")
 
     def _position(self) -> dict[str, float]:
         trainer = self.trainer
@@ -233,6 +243,8 @@ class BaseModule(PretrainedModule):
         return [] if batch.get("filler") else evaluated.outputs
 
     def on_validation_epoch_start(self) -> None:
+        if self._throughput is not None:
+            self._throughput.stop()
         self._pass = EvaluationPass(self._output_collector())
 
     def on_test_epoch_start(self) -> None:

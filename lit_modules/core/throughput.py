@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,6 +10,16 @@ from torch import nn
 
 from relit.models.flops import WorkCounter
 from relit.runtime import devices, ranks
+from relit.runtime.log import log
+
+
+@cache  # Once in a process.
+def hint_at_16_bits(device: torch.device, precision: str) -> None:
+    if precision == "32-true" and devices.has_bfloat16_cores(device):
+        log.info(
+            "this run is in float32, but its card is built for bfloat16: for speed, add "
+            "--config configs/overlays/gpu.yaml, or give the Trainer precision='bf16-mixed'"
+        )
 
 
 class Throughput:
@@ -24,12 +35,12 @@ class Throughput:
         self._seconds = 0.0
         self._running_since: float | None = None
 
-    def start(self) -> None:
+    def _start(self) -> None:
         if self._running_since is None:
             self._running_since = time.perf_counter()
 
     def stop(self) -> None:
-        """Leave out what follows, such as a validation, until the next `start`."""
+        """Leave out what follows, such as a validation, until the next batch."""
         if self._running_since is not None:
             if self._device.type == "cuda":
                 torch.cuda.synchronize(self._device)
@@ -37,6 +48,8 @@ class Throughput:
             self._running_since = None
 
     def add(self, batch: Mapping[str, Any]) -> None:
+        """Call it before the batch is computed."""
+        self._start()
         if not batch.get("filler"):
             self._work.add(batch)
 
@@ -53,7 +66,7 @@ class Throughput:
             torch.cuda.max_memory_allocated(self._device) if on_card else 0,
         )
         self._seconds = 0.0
-        self.start()
+        self._start()
         seconds, tokens, flops, peaks, memory = zip(*ranks.gathered(mine), strict=True)
         values = {"peak_memory_gib": max(memory) / 2**30} if on_card else {}
         if any(tokens):

@@ -91,8 +91,7 @@ class WorkCounter:
         elif head is not None and network.can_generate():
             # The last token predicts nothing and is not read; the head sees scored tokens only.
             self._add_stack(network.base_model, lengths - 1, layers * width, causal=True)
-            scored = lengths - np.maximum(batch.get("extended", 1), 1)
-            self._rows[head] += int(np.sum(batch.get("target_lengths", scored.clip(0))))
+            self._rows[head] += batch.get("counts", {}).get("loss", int((lengths - 1).sum()))
         else:
             self._add_stack(network.base_model, lengths, layers * width)
 

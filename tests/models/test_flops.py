@@ -71,7 +71,7 @@ def test_frozen_weights_take_no_gradient():
     ],
     ids=["gpt2", "llama", "experts"],
 )
-@pytest.mark.parametrize("scored", [{}, {"extended": [0, 2, 8]}, {"target_lengths": [8, 2, 6]}])
+@pytest.mark.parametrize("scored", [{}, {"counts": {"loss": 8 + 2 + 6}}])
 def test_a_decoder(settings, width, scored):
     network = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings)).eval()
     read = [n - 1 for n in LENGTHS]

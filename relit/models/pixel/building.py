@@ -15,6 +15,8 @@ from relit.models.pixel.vit_mae import config_from_vit_mae, from_vit_mae
 
 Source = str | PreTrainedConfig
 Config = TypeVar("Config", bound=PatchConfig)
+# A checkpoint's config holds these too. The last is what a data set of photos decided.
+_STORED_ONLY = {"transformers_version", "model_type", "photo_mask_ratio"}
 
 
 def build_mae(source: Source, settings: Mapping[str, Any], tokenizer: Any) -> PixelMAE:
@@ -114,7 +116,7 @@ def _mae_config(source: Source) -> PixelMAEConfig:
 
 def _changed(config: Config, settings: Mapping[str, Any]) -> Config:
     # transformers keeps a field that it does not know, so a misspelt size would do nothing.
-    known = vars(type(config)()).keys() | {"transformers_version", "model_type"}
+    known = vars(type(config)()).keys() | _STORED_ONLY
     unknown = [name for name in (*vars(config), *settings) if name not in known and name[0] != "_"]
     if unknown:
         raise RelitError(f"{config.model_type} has no setting {', '.join(unknown)}")

@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OLDEST := $(VENV)/oldest
+GPU_PYTHON ?= $(BIN)/python
 
-.PHONY: demo demo-qa test test-quick test-oldest lint
+.PHONY: demo demo-qa test test-quick test-oldest test-gpu lint
 
 demo: $(VENV)/.installed
 	$(BIN)/relit fit --config configs/pixel-demo.yaml
@@ -13,7 +14,7 @@ demo-qa: $(VENV)/.installed
 	$(BIN)/relit fit --config configs/qa-demo.yaml
 
 test: $(VENV)/.installed
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile -m "not gpu"
 
 test-quick: $(VENV)/.installed
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
@@ -23,6 +24,12 @@ test-quick: $(VENV)/.installed
 test-oldest: $(VENV)/.installed $(OLDEST)/.installed
 	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/pytest -n 2 --dist loadfile -m "not slow" \
 		-p no:huggingface_hub
+
+# With GPU_PYTHON=python3 it installs nothing. The benchmark runs even if a test fails.
+test-gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(VENV)/.installed)
+	export HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1; \
+	$(GPU_PYTHON) -m pytest tests/gpu -m gpu --durations=5; tests=$$?; \
+	$(GPU_PYTHON) -m benchmarks.gpu && exit $$tests
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

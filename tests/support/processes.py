@@ -10,8 +10,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.support.preload"])
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["tests.support.preload"])
 
 
 @dataclass
@@ -47,9 +47,12 @@ def _child(function, arguments, environment, folder, stem):
 
 
 class Job:
-    """Starts `function(*arguments)` in each rank. Give its Trainer `**layout()`."""
+    """Starts `function(*arguments)` in each rank. Give its Trainer `**layout()`.
 
-    def __init__(self, function, *arguments, ranks=1, env=None, cwd=None):
+    With `fresh`, each rank is a new interpreter, as CUDA needs.
+    """
+
+    def __init__(self, function, *arguments, ranks=1, env=None, cwd=None, fresh=False):
         self._folder = tempfile.TemporaryDirectory()
         self._stems = [Path(self._folder.name, str(rank)) for rank in range(ranks)]
         group = {
@@ -65,7 +68,7 @@ class Job:
             mine = group | {"LOCAL_RANK": str(rank)} if ranks > 1 else {}
             environment = dict(os.environ) | mine | (env or {})
             environment.pop("PL_GLOBAL_SEED", None)
-            process = _CONTEXT.Process(
+            process = (multiprocessing.get_context("spawn") if fresh else CONTEXT).Process(
                 target=_child, args=(function, arguments, environment, cwd or stem.parent, stem)
             )
             process.start()

@@ -102,12 +102,6 @@ def extend_collective_timeout(trainer: Trainer, timeout: timedelta) -> timedelta
     return strategy._timeout
 
 
-def overwrite_on_replay(callback: ModelCheckpoint) -> None:
-    """A save repeated after a kill must replace its file, not leave it behind beside a -v1."""
-    if callback.save_top_k == 1 or "{step" in (callback.filename or "{step}"):
-        callback._enable_version_counter = False
-
-
 def move_tensorboard(logger: TensorBoardLogger, folder: Path) -> None:
     if logger._experiment is None:
         logger._root_dir = str(folder)

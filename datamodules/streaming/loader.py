@@ -40,7 +40,7 @@ class StreamLoader(SplitLoader):
             )
             raise RelitError(
                 f"since the checkpoint, {shown}. "
-                "Restore the data, or choose another trainer.default_root_dir"
+                "Restore the data, choose another trainer.default_root_dir, or add --start_over"
             )
 
     def _name_examples(self, epoch: int, start: int, stop: int) -> list[str]:

@@ -16,6 +16,7 @@ PREDICTIONS = (
     "samples.md",
 )
 _MIDI = tuple(f"midi/[0-9]*-{part}.mid" for part in ("prompt", "continuation", "both"))
+_PICTURES = ("image_input", "image_pred", "reconstruction")
 _EXPORT = (
     *("config.json", "generation_config.json", "preprocessor_config.json", "adapter_config.json"),
     *("model*.safetensors*", "adapter_model.safetensors", "tokenizer.json", "*.model", "*.spm"),
@@ -37,14 +38,14 @@ def run_files(root: Path) -> list[Path]:
         heads = {"config.yaml": b"# lightning.pytorch==", "metrics.csv": b"step,epoch"}
         found += [root / name for name, head in heads.items() if _starts_with(root / name, head)]
         found += [path for path in root.glob("checkpoints/*.ckpt") if holds(path, _STAMP)]
-        found += _matches(root, ["wandb_id.txt", "images/train_*.png"])
+        found += _matches(root, ["wandb_id.txt", "images/train_image_input-*.png"])
         found += [weights.parent for weights in root.glob("epochs/[0-9]*/*.safetensors")]
     if has_exported:
         found += _matches(root, ["model", "curves.png"])
     for split, was_run in (("eval", has_trained), ("test", has_exported), ("predict", has_trained)):
         if was_run or split in scored:
             found += _matches(root / split, [*PREDICTIONS, *_MIDI])
-            found += root.glob(f"images/{split}_*.png")
+            found += _matches(root / "images", [f"{split}_{name}*.png" for name in _PICTURES])
     return found
 
 

@@ -38,6 +38,9 @@ def export_checkpoint(path: Path, folder: Path) -> None:
     """Write what the end of the run would have exported, had it ended at this checkpoint."""
     checkpoint = checkpoints.read(path)
     weights = {k: v for k, v in checkpoint["state_dict"].items() if isinstance(v, Tensor)}
+    # A checkpoint does not say which weights are trainable, and an infinite one may be a mask.
+    if spoilt := next((name for name, one in weights.items() if one.isnan().any()), None):
+        raise RelitError(f"{path} is of a run that had diverged: {spoilt} holds NaN")
     if "relit_blueprint" not in checkpoint:
         export(_Weights(weights), folder)
     elif (module := _relits_module(path, checkpoint)) is not None:

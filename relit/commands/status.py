@@ -48,7 +48,8 @@ def _facts(run: RunDirectory) -> dict[str, str]:
         for name, (at, value) in latest.items()
     }
     if run.finished:
-        shown |= {name: f"{value:.5g}" for name, value in atomic.read_json(run.all_results).items()}
+        for name, value in atomic.read_json(run.all_results).items():
+            shown[name] = "not finite" if value is None else f"{value:.5g}"
     for name, text in shown.items():
         if not (name.endswith(_NOT_SHOWN) or name.startswith("grad_norm_")):
             facts.setdefault(name, text)

@@ -2,7 +2,7 @@
 
     python -m tests.resume.campaign --interruptions 1000
 
-With `--part 1/2` and `--part 2/2`, two commands share the scenarios and the interruptions.
+With `--part 1/2` and `--part 2/2`, two commands share the work, each with its own seed.
 """
 
 import argparse
@@ -40,7 +40,7 @@ from tests.support.tiny_qa import write_jsonl
 SIGNALS = {"SIGUSR1": signal.SIGUSR1, "SIGTERM": signal.SIGTERM, "SIGKILL": signal.SIGKILL}
 ACCIDENTS = (*SIGNALS, "full disk", "moved")
 # Ranks cost a process each at every start, so fewer of them get more of the interruptions.
-SHARE_BY_RANKS = {1: 4, 2: 2, 3: 1}
+SHARE_BY_RANKS = {1: 6, 2: 2, 3: 1}
 MOST_STARTS = 200
 
 
@@ -50,7 +50,9 @@ class Scenario(NamedTuple):
     ranks: int
     load_best: bool
     averaging: bool
+    # These two add processes at every start, so few scenarios have them.
     workers: int = 0
+    watchdog: bool = False
 
 
 def scenarios(rng):
@@ -60,7 +62,7 @@ def scenarios(rng):
         rng.shuffle(options)
         for streamed, ranks in itertools.product((False, True), SHARE_BY_RANKS):
             workers = int(ranks == 1 and rng.random() < 0.25)
-            yield Scenario(task, streamed, ranks, *options.pop(), workers)
+            yield Scenario(task, streamed, ranks, *options.pop(), workers, rng.random() < 0.2)
 
 
 class Heartbeat(Callback):
@@ -103,8 +105,9 @@ def fit(scenario, data_folder, scratch, run):
     if scenario.streamed:
         data |= {"streaming": True, "shuffle_window": 2, "shard_cache_dir": scratch / "shards"}
     module, datamodule = TASKS[scenario.task].build(**data)
+    unwatched = {} if scenario.watchdog else {"hang_minutes": None, "grace_seconds": None}
     callbacks = [
-        Requeue(every_n_steps=2),
+        Requeue(every_n_steps=2, **unwatched),
         MinLRCosine(warmup_steps=2),
         ModelCheckpoint(monitor="eval_loss", save_top_k=1 if scenario.load_best else 2),
         EpochWeights(),
@@ -157,7 +160,7 @@ def start(scenario, data_folder, scratch, run, accident, rng):
     if accident is not None:
         beats = scenario.ranks + rng.randint(0, 9)  # Each rank beats once it holds its signals.
         while heartbeat.stat().st_size < beats and job.processes[0].is_alive():
-            time.sleep(0.004)
+            time.sleep(0.008)
         time.sleep(rng.uniform(0, 0.02))
         expected = strike(job, accident, rng)
     outcomes = job.wait(timeout=300)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from relit import datamodules, lit_modules
-from tests.support import tiny_causal, tiny_pixels, tiny_qa, tiny_seq2seq
+from tests.support import tiny_causal, tiny_chat, tiny_pixels, tiny_qa, tiny_seq2seq
 
 
 class Task(NamedTuple):
@@ -44,6 +44,10 @@ def causal_lm(**data):
     return tiny_causal.module(tiny_causal.GPT2, lr=1e-2), datamodules.CausalLMDataModule(**data)
 
 
+def chat(**data):
+    return tiny_chat.module(lr=1e-2), datamodules.ChatDataModule(**data)
+
+
 def seq2seq(**data):
     network = tiny_seq2seq.network("t5", dropout=0.1, initializer_factor=1.0)
     options = {"tokenizer": tiny_seq2seq.tokenizer("t5"), "generation": {"max_new_tokens": 2}}
@@ -70,6 +74,7 @@ TASKS = {
     "qa": Task(tiny_qa.questions, question_answering),
     "text-classifier": Task(labelled_texts, text_classifier),
     "causal-lm": Task(causal_texts, causal_lm),
+    "chat": Task(tiny_chat.conversations, chat),
     "seq2seq": Task(tiny_seq2seq.pairs, seq2seq),
     "pixel-mae": Task(tiny_pixels.texts, pixel_mae),
     "pixel-lm": Task(tiny_pixels.texts, pixel_lm),

@@ -18,7 +18,9 @@ import relit
 from relit import RelitError
 from relit.callbacks import EpochWeights, Requeue
 from relit.callbacks.resume.metrics_logger import MetricsLogger
+from relit.commands import status
 from relit.datamodules import CausalLMDataModule, ResumableLoader
+from relit.lit_modules.core.checkpoint_export import export_checkpoint
 from relit.run import checkpoints
 from tests.support import processes, tiny_causal
 from tests.support.resuming import SignalAt, metric_rows, run_state
@@ -234,6 +236,13 @@ def test_non_finite_weights_are_never_written(saver, tmp_path):
     assert written == ["resume-00000008.ckpt"]
 
 
+def test_a_diverged_checkpoint_from_elsewhere_is_not_exported(tmp_path):
+    torch.save({"state_dict": {"bias": torch.tensor([1, math.nan])}}, tmp_path / "old.ckpt")
+    with pytest.raises(RelitError, match="bias holds NaN"):
+        export_checkpoint(tmp_path / "old.ckpt", tmp_path / "model")
+    assert not (tmp_path / "model").exists()
+
+
 def fit_task(root, *callbacks, nan_at=(3, 4), log_every=2):
     seed_everything(0, verbose=False)
     module = tiny_causal.module(tiny_causal.GPT2, lr=1e-2)
@@ -292,7 +301,7 @@ def test_a_streams_examples_are_named_by_shard_and_row(tmp_path):
     assert words == tiny_causal.ids_of(texts[shard::2][row])
 
 
-def test_a_score_that_is_not_finite_is_null_in_the_results(tmp_path):
+def test_a_score_that_is_not_finite_is_null_in_the_results(tmp_path, capsys):
     class Unscorable(Line):
         def train_dataloader(self):
             return ResumableLoader(POINTS, 12)
@@ -307,6 +316,8 @@ def test_a_score_that_is_not_finite_is_null_in_the_results(tmp_path):
         text = (tmp_path / f"{name}_results.json").read_text()
         results = json.loads(text, parse_constant=pytest.fail)
         assert results["test_nan"] is results["test_infinite"] is None
+    status.main([str(tmp_path)])
+    assert re.search("test_nan +not finite", capsys.readouterr().out)
 
 
 def on_ranks(root):

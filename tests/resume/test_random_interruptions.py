@@ -29,7 +29,12 @@ def test_the_campaign_has_every_task_module():
 @pytest.mark.parametrize(
     ("scenario", "wanted"),
     [
-        (Scenario("causal-lm", streamed=True, ranks=1, load_best=True, averaging=True), 8),
+        (
+            Scenario(
+                "causal-lm", streamed=True, ranks=1, load_best=True, averaging=True, watchdog=True
+            ),
+            8,
+        ),
         (Scenario("qa", streamed=False, ranks=2, load_best=False, averaging=False, workers=1), 4),
     ],
 )

@@ -15,7 +15,7 @@ from relit.runtime.errors import RelitError
 from relit.runtime.seeds import digest
 from relit.tasks.batches import CausalLMBatch
 from relit.tasks.chat_format import CHAT_FORMAT, ChatExample, ChatFormat
-from relit.tasks.conversations import Message
+from relit.tasks.conversations import Message, answer_ends
 from relit.tasks.handshake import DataInfo
 from relit.tasks.targets import lengths_and_targets
 
@@ -108,13 +108,13 @@ class ChatDataModule(TaskDataModule):
     def _scored(
         self, messages: list[Message], tools: Any, split: str, notes: Counter[str]
     ) -> list[dict[str, Any]]:
-        answers = self._format.answers(messages, tools)
+        answers = self._format.answers(messages, tools, self._length)
         kept = _fitting(self._format.examples(answers), self._length)
         if not kept:
             notes["conversations whose first answer ends past max_length were skipped"] += 1
             return []
         last_turn = kept[-1].spans[-1][0]
-        if last_turn < answers[-1].turn:
+        if last_turn + 1 < answer_ends(messages)[-1]:
             notes["conversations lost turns from their end to fit max_length"] += 1
         elif last_turn < len(messages) - 1:
             notes["conversations have turns after their last answer, which are left out"] += 1

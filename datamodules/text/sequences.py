@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
@@ -10,7 +11,9 @@ import pyarrow as pa
 
 from relit.runtime.errors import RelitError
 from relit.tasks import long_texts
+from relit.tasks.pairs import IGNORED
 from relit.tasks.special_tokens import Frame, tidied
+from relit.tasks.targets import check_positions, labelled
 from relit.tasks.vocabulary import prompt_ids, word_tokenizer
 
 from ..pipeline.checking import Skipped, as_text, list_from_cell, text_field
@@ -21,6 +24,7 @@ SCHEMA = pa.schema(
         "text": pa.large_string(),
         "tokens": pa.large_list(pa.int64()),
         "extended": pa.int64(),
+        "is_target": pa.large_list(pa.bool_()),
         # From a file: its name, the kind of each word of a tree, and the notes that a piece lost.
         "name": pa.string(),
         "kinds": pa.large_binary(),
@@ -32,7 +36,7 @@ _AT_ONCE = 200
 
 
 def parse(record: dict[str, Any], dtype: TokenDtype | None, can_tokenise: bool) -> dict[str, Any]:
-    """Where a record has both, `text` wins: its `tokens` may be another tokenizer's."""
+    """Where a record has both, `text` wins, unless it has `labels` of -100 for its `tokens`."""
     extended = as_text(record.get("extended") or 0, "the field 'extended'")
     if not (extended.isdecimal() and len(extended) < 10):
         raise RelitError(f"'extended' must be the index of a token, not {extended:.20}")
@@ -43,6 +47,17 @@ def parse(record: dict[str, Any], dtype: TokenDtype | None, can_tokenise: bool) 
     # A table has no other way to leave a field out than an empty cell.
     if isinstance(tokens, str) and not tokens:
         tokens = None if text is not None else []
+    if (positions := _numbers(record.get("position_ids"))) is not None:
+        check_positions(positions)
+    if (labels := _numbers(record.get("labels"))) is not None and IGNORED in labels:
+        if tokens is None:
+            raise RelitError(
+                "its 'labels' of -100 need the token ids that they belong to, in the field "
+                "'tokens'; `columns: {tokens: input_ids}` takes them from another"
+            )
+        # Other records lack this key, since their stored fingerprints must not change.
+        ids = token_ids(list_from_cell(tokens), dtype)
+        return row | {"tokens": ids, "is_target": labelled(ids, labels)}
     if tokens is not None and not (can_tokenise and _filled(text)):
         return row | {"tokens": token_ids(list_from_cell(tokens), dtype)}
     if text is None:
@@ -53,6 +68,15 @@ def parse(record: dict[str, Any], dtype: TokenDtype | None, can_tokenise: bool) 
     if not can_tokenise:
         raise RelitError("it has text, but there is no tokenizer; give the module `tokenizer`")
     return row | {"text": text_field(record, "text", allow_blank=True)}
+
+
+def _numbers(value: Any) -> np.ndarray | None:
+    """A list of numbers as an array. Anything else, such as a text's class, is not ours to read."""
+    with suppress(ValueError):  # Nested lists may be of unequal length.
+        array = np.asarray(list_from_cell(value))
+        if array.ndim == 1 and array.size and array.dtype.kind in "iuf":
+            return array
+    return None
 
 
 def _filled(text: Any) -> bool:

@@ -32,6 +32,6 @@ def stop_ids(
 ) -> list[int]:
     """The end-of-turn token, after the end tokens that generation would stop at anyway."""
     own = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-    choices = (settings.get("eos_token_id"), own, getattr(tokenizer, "eos_token_id", None), [])
-    ends = next(choice for choice in choices if choice is not None)
+    choices = (settings.get("eos_token_id"), own, getattr(tokenizer, "eos_token_id", None))
+    ends: Any = next((choice for choice in choices if choice is not None), [])
     return list(dict.fromkeys([*([ends] if isinstance(ends, int) else ends), end_of_turn]))

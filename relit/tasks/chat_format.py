@@ -7,12 +7,14 @@ what the conversation up to that turn adds to the prompt that would have generat
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import takewhile
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from relit.runtime.errors import RelitError
-from relit.tasks.conversations import Message, is_scored
+from relit.tasks.conversations import Message, answer_ends
 
 # This entry of `DataInfo.task` is stored in exports' configs, so its name is a format.
 CHAT_FORMAT = "relit_chat_format"
@@ -23,6 +25,7 @@ _TODAY = datetime(2025, 1, 1)
 _DIRECTIVES = (*"aAbBcdDeFHIjmMpSTwxXyYzZ", "-d", "-m", "-H", "-I")
 _REPLACEMENTS = "".join(f"|replace('%{d}', '{_TODAY.strftime(f'%{d}')}')" for d in _DIRECTIVES)
 _STOPPED_CLOCK = "{% macro strftime_now(text) %}{{ text" + _REPLACEMENTS + " }}{% endmacro %}\n"
+_MOST_CHARACTERS_PER_TOKEN = 64
 _MARKER = "Zq7 marker"
 _REMEDY = "set data.chat_template to one that does"
 
@@ -80,10 +83,13 @@ class ChatFormat:
         self._check_nothing_is_dropped(messages, tools, text)
         return self._encode(text)["input_ids"]
 
-    def answers(self, messages: list[Message], tools: Any = None) -> list[Answer]:
-        turns = [at for at, message in enumerate(messages) if is_scored(message)]
-        answers = [self._answer(messages[: at + 1], tools) for at in turns]
-        self._check_nothing_is_dropped(messages[: turns[-1]], tools, answers[-1].text)
+    def answers(self, messages: list[Message], tools: Any, max_length: int) -> list[Answer]:
+        """The scored turns, up to one that plainly ends past `max_length` tokens."""
+        found = (self._answer(messages[:n], tools) for n in answer_ends(messages))
+        # A giant conversation would take gigabytes to tokenise, only to be cut.
+        limit = max_length * _MOST_CHARACTERS_PER_TOKEN
+        if answers := list(takewhile(lambda answer: len(answer.text) <= limit, found)):
+            self._check_nothing_is_dropped(messages[: answers[-1].turn], tools, answers[-1].text)
         return answers
 
     def examples(self, answers: list[Answer]) -> Iterator[ChatExample]:
@@ -103,12 +109,14 @@ class ChatFormat:
         prompt, text = self._render(messages[:-1], tools, True), self._render(messages, tools)
         start = len(prompt)
         if not (follows_prompt := text.startswith(prompt)):
-            start = text.rfind(content, 0, text.rfind(self.end_of_turn)) if content else -1
-            history = self._render(messages[:-1], tools)
-            if start < len(history) or not prompt.startswith(text[:start]):
+            # The answer must then come straight after a header that the prompt shares.
+            words = text.rfind(content, 0, text.rfind(self.end_of_turn)) if content else -1
+            start = min(words, len(commonprefix([prompt, text])))  # noqa: RUF071
+            if start < len(self._render(messages[:-1], tools)) or text[start:words].strip():
                 raise RelitError(
                     f"{turn}: the chat template does not write this answer after the prompt that "
-                    f"would generate it, so the answer's tokens cannot be told; {_REMEDY}"
+                    f"would generate it, so the answer's tokens cannot be told; {_REMEDY}, or turn "
+                    "its reasoning off in chat_template_kwargs"
                 )
         end = self.end_of_turn
         if calls and end not in text[start:] and (controls := self._control_ids(text[start:])):

@@ -49,6 +49,11 @@ def is_scored(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight") != 0
 
 
+def answer_ends(messages: list[Message]) -> list[int]:
+    """For each scored answer, the number of turns up to and including it."""
+    return [number for number, message in enumerate(messages, 1) if is_scored(message)]
+
+
 def _message(turn: Any) -> Message:
     if not isinstance(turn, Mapping):
         raise RelitError(f"it must have a role and a content, but is {turn!r:.60}")

@@ -3,6 +3,7 @@
 import json
 import re
 from datetime import datetime
+from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -62,6 +63,7 @@ def test_an_answer_is_found_by_its_place_and_not_by_its_words():
 def test_leading_spaces_that_merge_with_the_header():
     spaced = chat(turns("Q", "  é答"))
     assert targets(shown(spaced)) == ["\n  é答<end>"]
+    assert targets(shown(spaced, tiny.LONGER_PROMPT)) == ["\n  é答<end>"]
     assert shown(spaced, tiny.CLOSING) == ["user: Q<end><bot>⟦é答<end>⟧"]
 
 
@@ -212,6 +214,16 @@ def test_a_long_conversation_loses_whole_turns_and_is_counted(template, caplog):
         assert [run.removeprefix("[think]") for run in runs] == [f"{a}<end>" for a in answers]
         assert "ends past max_length were skipped: 1" in caplog.text
         assert ("from their end to fit max_length: 1" in caplog.text) == (length < exact)
+
+
+def test_a_giant_turn_is_cut_without_being_tokenised(caplog):
+    tokenizer = tiny.tokenizer()
+    data = ChatDataModule(test=chat(turns("Q1", "A1", "Q " * 10**5, "A2")), tokenizer=tokenizer)
+    data.max_length, call = 64, type(tokenizer).__call__
+    with mock.patch.object(type(tokenizer), "__call__", autospec=True, side_effect=call) as spy:
+        assert data.show_batch(split="test") == [{"text": f"{FIRST}⟦A1<end>⟧"}]
+    assert max(len(one.args[1]) for one in spy.call_args_list) < 100
+    assert "from their end to fit max_length: 1" in caplog.text
 
 
 def test_a_prompt_ends_with_the_generation_prompt():

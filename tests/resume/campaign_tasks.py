@@ -45,7 +45,8 @@ def causal_lm(**data):
 
 
 def chat(**data):
-    return tiny_chat.module(lr=1e-2), datamodules.ChatDataModule(**data)
+    module = tiny_chat.module(tiny_chat.LLAMA | {"attention_dropout": 0.1}, None, lr=1e-2)
+    return module, datamodules.ChatDataModule(**data, chat_template=tiny_chat.DATED)
 
 
 def seq2seq(**data):

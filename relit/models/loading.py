@@ -84,6 +84,8 @@ def resolve(pretrained: Pretrained) -> str | PretrainedConfig | nn.Module:
             pretrained = AutoConfig.for_model(**pretrained)
     if isinstance(pretrained, nn.Module):
         remove_hub_kernels(pretrained)
+        if getattr(pretrained, "_keys_to_ignore_on_save", None):
+            _freeze_fixed_tables(pretrained)
         return pretrained
     assert isinstance(pretrained, PretrainedConfig)
     warn_of_unread_keys(pretrained, only_near_misses=from_file or bool(pretrained.name_or_path))
@@ -136,11 +138,25 @@ def _from_pretrained(auto_class: Any, source: str) -> nn.Module:
             held.clear()
             if missing:
                 log.info(f"{source} has no {', '.join(missing)}; they start untrained")
+        _freeze_fixed_tables(network)
         return network
     finally:
         reporter.removeFilter(hold)
         for record in held:
             reporter.handle(record)
+
+
+def _freeze_fixed_tables(network: Any) -> None:
+    """from_pretrained makes every weight trainable, even sinusoidal positions.
+
+    A resumed run builds them frozen, and Marian's export leaves them out.
+    """
+    with torch.device("meta"), refusing_hub_kernels():
+        as_built = type(network)(copy.deepcopy(network.config))
+    fixed = {name for name, weight in as_built.named_parameters() if not weight.requires_grad}
+    for name, weight in network.named_parameters():
+        if name in fixed:
+            weight.requires_grad_(False)
 
 
 def load_tokenizer(source: TokenizerSource) -> PreTrainedTokenizerBase:

@@ -1,6 +1,7 @@
 """From a DataModule's sources to its streams, with no record tokenised."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
@@ -172,9 +173,11 @@ class StreamPreparation(Preparation):
     ) -> dict[int, BadRecord]:
         """Predictions are filed by id, so outside training a record that repeats one is bad."""
         task, path = self.task, self._remembered / f"{self._key(split, identity)}.unique"
-        try:
+        found = None
+        with suppress(FileNotFoundError, ValueError):
             found = atomic.read_json(path)
-        except (FileNotFoundError, ValueError):
+        # Inside an `except`, a bad record would have an I/O error as its context, and pass for one.
+        if found is None:
             progress = Progress(f"checking the ids of the {split} stream: record", len(stream))
             outcomes = checked(stream.in_input_order(), task.parser(split), task.unique_field, None)
             with interruptible(self._cache.signalled, progress):

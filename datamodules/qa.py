@@ -1,13 +1,15 @@
 """Extractive question answering: questions and contexts as overlapping windows."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import pyarrow as pa
 import torch
 
+from relit.metrics.qa_rules import script_advice
 from relit.runtime.errors import RelitError
 from relit.tasks.batches import QABatch
 from relit.tasks.handshake import WINDOW_SIZE, DataInfo
@@ -16,6 +18,7 @@ from relit.tasks.qa_windows import (
     WindowSize,
     answer_span,
     check_tokenizer,
+    nearest_answer,
     offsets_from,
     tokenised,
     windows,
@@ -26,6 +29,7 @@ from .pipeline.padding import padded
 from .task import TaskDataModule
 from .text import qa_records
 
+_SCRIPT_SAMPLE = 2000
 _INPUTS = {"input_ids": pa.list_(pa.int32()), "token_type_ids": pa.list_(pa.int8())}
 _LONG_CONTEXT = 5_000
 _TARGETS = {"start_positions": pa.int32(), "end_positions": pa.int32()}
@@ -137,6 +141,29 @@ class QADataModule(TaskDataModule):
     def data_info(self) -> DataInfo:
         size = WindowSize(self.max_length, self.overlap)
         return DataInfo(self._tokenizer, {WINDOW_SIZE: asdict(size)})
+
+    def _findings(self, records: Iterable[list[Any]], batches: Iterable[Any]) -> Iterator[str]:
+        exact = placed = unanswered = 0
+        references: list[list[str]] = []
+        for chunk in records:
+            unanswered += sum(not record["references"] for record in chunk)
+            references += [one["references"] for one in chunk[: _SCRIPT_SAMPLE - len(references)]]
+            with_span = [record for record in chunk if answer_span(record)]
+            for record, pair in zip(with_span, tokenised(with_span, self._tokenizer), strict=True):
+                answer = record["context"][slice(*answer_span(record) or ())]
+                placed += 1
+                # A context of which the tokenizer keeps nothing is among the bad records.
+                with suppress(RelitError, ValueError):
+                    exact += nearest_answer(record, pair) == answer.strip()
+        if placed:
+            yield (
+                "answers that the tokenizer can return exactly: "
+                f"{exact / placed:.1%} ({exact:,} of {placed:,})"
+            )
+        if placed and unanswered:
+            yield f"questions with no answer: {unanswered:,}"
+        if advice := script_advice(self.model_info.task.get("language", "en"), references):
+            yield advice
 
 
 def _why_unplaced(record: dict[str, Any]) -> str:

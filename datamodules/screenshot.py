@@ -247,3 +247,9 @@ class ScreenshotDataModule(TaskDataModule):
         maker, rendering = self._maker, self._maker.renderer.settings()
         labels = maker.labels.stored() if maker.labels else None
         return DataInfo(self._tokenizer, {"rendering": rendering, "label_set": labels})
+
+    def _findings(self, records: Iterable[list[Any]], batches: Iterable[Any]) -> Iterator[str]:
+        lost = render_warnings.total(batch["shortfalls"] for batch in batches)
+        drawn = f"of {lost.counts['examples']:,} examples drawn"
+        lines = self._report._lines(lost.counts + lost.missing).values()
+        yield from (f"{drawn}, {line}" for line in lines or ["nothing is cut"])

@@ -17,7 +17,7 @@ from relit.tasks.handshake import DataInfo
 from .base import BaseDataModule
 from .pipeline.checking import required
 from .pipeline.code_key import code_key
-from .pipeline.description import Task
+from .pipeline.description import Row, Task
 from .pipeline.padding import padded_batch
 from .sources.naming import ReadOptions
 from .sources.own_files import OwnFiles
@@ -171,6 +171,10 @@ class TaskDataModule(BaseDataModule):
 
     def _configure(self) -> None:
         self.configure_task(lambda split: self._preparation().records(split).dataset)
+
+    def _findings(self, records: Iterable[list[Row]], batches: Iterable[Any]) -> Iterable[str]:
+        """Lines for `relit check`, from the parsed records or from a sample of the batches."""
+        return ()
 
     def _preview(self, batch: Any) -> Any:
         return self.preview_batch(batch)

@@ -10,6 +10,7 @@ from relit import RelitError, __version__, hold_signals
 _USAGE = """\
 usage: relit COMMAND [options]        relit COMMAND --help lists the options
 
+  check     download the model, cache the data and report on it, without training
   fit       train, evaluate and export; run it again to resume
   validate  score the validation data
   test      score the test data
@@ -29,6 +30,11 @@ _OTHER_COMMANDS = {
 }
 
 
+def _prepare_for_a_config() -> None:
+    sys.path.append(str(Path.cwd()))  # For the user's own classes.
+    import_module("relit.commands.console").quieten()
+
+
 def main() -> None:
     command = sys.argv[1] if sys.argv[1:] else "--help"
     try:
@@ -38,9 +44,11 @@ def main() -> None:
             import_module(_OTHER_COMMANDS[command]).main(sys.argv[2:])
         elif command in _TRAINER_COMMANDS:
             hold_signals()
-            sys.path.append(str(Path.cwd()))  # For the user's own classes.
-            import_module("relit.commands.console").quieten()
+            _prepare_for_a_config()
             import_module("relit.cli").RelitCLI()
+        elif command == "check":
+            _prepare_for_a_config()
+            import_module("relit.workflow.check.command").main(sys.argv[2:])
         else:
             raise RelitError(f"there is no command {command!r}; see relit --help")
     except KeyboardInterrupt:

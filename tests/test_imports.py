@@ -44,7 +44,7 @@ def test_the_core_imports_neither_lightning_nor_the_siblings():
     top = [ROOT / "relit" / name for name in TOP]
     paths = (ROOT / "relit").rglob("*.py")
     core = [
-        path for path in paths if {path, path.parent}.isdisjoint(top) and path.resolve() == path
+        path for path in paths if {path, *path.parents}.isdisjoint(top) and path.resolve() == path
     ]
     assert offences(core, ["lightning", *(f"relit.{sibling}" for sibling in SIBLINGS)]) == []
 

@@ -104,6 +104,16 @@ def _answer_tokens(record: dict[str, Any], offsets: np.ndarray) -> tuple[int, in
     return int(touching[0]), int(touching[-1])
 
 
+def nearest_answer(record: dict[str, Any], pair: TokenisedPair) -> str:
+    """What a model says that picks the right tokens. A token may reach beyond the answer."""
+    head, size = pair.sequence_ids.index(1), pair.sequence_ids.count(1)
+    offsets = _trimmed(record["context"], pair.offsets[head : head + size])
+    tokens = _answer_tokens(record, offsets)
+    return (
+        "" if tokens is None else record["context"][offsets[tokens[0], 0] : offsets[tokens[1], 1]]
+    )
+
+
 def windows(
     record: dict[str, Any], pair: TokenisedPair, max_length: int, overlap: int, cls_id: int | None
 ) -> Iterator[dict[str, Any]]:

@@ -53,11 +53,10 @@ def fit(
     if trainer.fast_dev_run:  # type: ignore[attr-defined]
         trainer.fit(model, datamodule=datamodule)
         return {}
-    if load_best and getattr(trainer.checkpoint_callback, "monitor", None) is None:
-        raise RelitError("load_best needs a ModelCheckpoint callback with a `monitor`")
+    require_monitor(trainer, load_best)
     run = RunDirectory(trainer.default_root_dir)
     description = describe(trainer, model, datamodule, load_best)
-    scored = [split for split in _SPLITS if _has_data(trainer, model, datamodule, _SPLITS[split])]
+    scored = scored_splits(trainer, model, datamodule)
     start_over = start_over and starting_over.is_due(run)
     if start_over and trainer.is_global_zero:
         inputs = {"ckpt_path": ckpt_path, "pretrained": model.hparams.get("pretrained")}
@@ -69,10 +68,7 @@ def fit(
                 log.info(f"{run.root} is finished; raise max_epochs or max_steps to train on")
                 _load_final_weights(run, model, load_best)
                 return atomic.read_json(run.all_results)
-            results_files = (run.results(prefix) for prefix in ("train", *scored))
-            pictures = [run.curves] if trainer.loggers else []
-            run.refuse_foreign(run.model, run.finished_with, *results_files, *pictures)
-            refuse_foreign_predictions(run, model, *scored)
+            refuse_foreign_outputs(trainer, model, run, scored)
         trainer.fit(model, datamodule=datamodule, ckpt_path=ckpt_path)
         if trainer.is_global_zero:
             run.claim(run.all_results).unlink(missing_ok=True)
@@ -95,6 +91,27 @@ def fit(
         flush_loggers(trainer)
         log.info(f"finished; the model is in {run.model}")
         return results
+
+
+def require_monitor(trainer: Trainer, load_best: bool) -> None:
+    if load_best and getattr(trainer.checkpoint_callback, "monitor", None) is None:
+        raise RelitError("load_best needs a ModelCheckpoint callback with a `monitor`")
+
+
+def scored_splits(
+    trainer: Trainer, model: LightningModule, data: LightningDataModule | None
+) -> list[str]:
+    return [prefix for prefix, split in _SPLITS.items() if _has_data(trainer, model, data, split)]
+
+
+def refuse_foreign_outputs(
+    trainer: Trainer, model: LightningModule, run: RunDirectory, scored: list[str]
+) -> None:
+    """Check now the names that are written only after training."""
+    results_files = (run.results(prefix) for prefix in ("train", *scored))
+    pictures = [run.curves] if trainer.loggers else []
+    run.refuse_foreign(run.model, run.finished_with, *results_files, *pictures)
+    refuse_foreign_predictions(run, model, *scored)
 
 
 def _load_final_weights(run: RunDirectory, model: LightningModule, best: bool) -> None:

@@ -10,7 +10,7 @@ import difflib
 import inspect
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -118,8 +118,9 @@ def generate(
             lengths = {"max_new_tokens": most, "min_new_tokens": least or None}
             call = merged | lengths | {"max_length": None, "min_length": None}
             scaling.reset(model)
-            with seeded_rows(call, [seeds[row] for row in rows], model.device) as seeded:
-                new = _run(model, [prompts[row] for row in rows], seeded, tokenizer)
+            sampling = seeded_rows([seeds[row] for row in rows], model.device)
+            with sampling if call.get("do_sample") else nullcontext():
+                new = _run(model, [prompts[row] for row in rows], call, tokenizer)
             for row, ids in zip(rows, new, strict=True):
                 results[row] = _trimmed(ids, call)
     return results

@@ -1,8 +1,9 @@
 """Batched generation against transformers' `generate` on one prompt at a time."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
-from torch.overrides import has_torch_function
 
 from relit import RelitError
 from relit.models.generation import DEFAULT_MAX_NEW_TOKENS, checked_settings, generate
@@ -70,18 +71,16 @@ def test_a_sample_is_the_winner_of_its_seeds_exponential_race():
     assert generate(model, [[6], [4, 5]], settings, seeds=[1, 7])[1].ids == ids[2:]
 
 
-def test_sampling_leaves_the_models_calls_alone_even_after_an_error():
-    model, intercepted = network("gpt2"), []
-    model.register_forward_pre_hook(lambda *_: intercepted.append(has_torch_function([scalar])))
-    scalar, settings = (
-        torch.zeros(()),
-        {"do_sample": True, "min_new_tokens": 3, "max_new_tokens": 3},
-    )
-    generate(model, PROMPTS, settings)
-    assert intercepted == [False] * 3
-    with pytest.raises(RuntimeError):  # Scores of the wrong shape fail inside the draw's window.
-        generate(model, PROMPTS, settings | {"logits_processor": [lambda i, s: s[:2]]})
-    assert not has_torch_function([scalar])
+def test_sampling_leaves_torch_as_it_was_for_other_threads_and_after_an_error():
+    def draw_elsewhere(_, scores):
+        with ThreadPoolExecutor(1) as pool:
+            drawn = pool.submit(torch.multinomial, torch.ones(1), 3, replacement=True).result()
+        raise KeyError(drawn.tolist())
+
+    stock = torch.multinomial
+    with pytest.raises(KeyError, match="0, 0, 0"):
+        generate(network("gpt2"), [[4]], {"do_sample": True, "logits_processor": [draw_elsewhere]})
+    assert torch.multinomial is stock
 
 
 def test_samples_follow_the_filtered_distribution():

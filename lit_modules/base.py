@@ -176,16 +176,18 @@ class BaseModule(PretrainedModule):
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         self._history.close_step()
         self._last_lr = float(optimizer.param_groups[0]["lr"])
-        # Every step, because ModelCheckpoint names its files from the logged step.
-        self._record({"step": self.global_step + 1})
+        if self._saves_at_any_step():
+            self._record({"step": self.global_step + 1})
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         trainer = self.trainer
         stepped = (batch_idx + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch
         interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
         if stepped and interval and (self.global_step % interval == 0 or trainer.should_stop):
-            # A step logged here would outrank the next one's when ModelCheckpoint names a file.
-            self._record_losses({"epoch": self._position()["epoch"]})
+            position = self._position()
+            if self._saves_at_any_step():
+                del position["step"]  # Logged here too, it would outrank the next step's.
+            self._record_losses(position)
 
     def on_train_epoch_end(self) -> None:
         self._record_losses(self._position())
@@ -213,6 +215,18 @@ class BaseModule(PretrainedModule):
         rate = {"lr": self._last_lr} if losses else {}
         speed = self._throughput.flush() if losses and self._throughput else {}
         self._record(position | losses | rate | speed, on_bar="loss_aggr")
+
+    def _saves_at_any_step(self) -> bool:
+        """Whether a ModelCheckpoint may name a file from the logged step between two log rows.
+
+        Only then is every step logged, as `self.log` is slow beside a small model's step.
+        """
+        triggers = ("_every_n_train_steps", "_train_time_interval", "save_on_exception")
+        return any(
+            getattr(callback, trigger, True)
+            for callback in self.trainer.checkpoint_callbacks
+            for trigger in triggers
+        )
 
     def _position(self) -> dict[str, float]:
         trainer = self.trainer

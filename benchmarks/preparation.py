@@ -8,6 +8,7 @@ pages beyond those of the imports. Linux only.
 import argparse
 import gzip
 import json
+import logging
 import multiprocessing
 import os
 import re
@@ -169,6 +170,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     datasets.disable_progress_bars()
+    logging.getLogger("relit").setLevel(logging.ERROR)
     for part in arguments.parts:
         with tempfile.TemporaryDirectory() as scratch:
             parts[part](arguments.data, Path(scratch))

@@ -121,8 +121,9 @@ class Seq2SeqDataModule(TaskDataModule):
                 notes[f"{side}s cut to {limit} {getattr(self._format, limit)}"] += tokens.truncated
                 lacking = not unknown.isdisjoint(tokens.ids)
                 notes[f"{side}s with text that the tokenizer does not know"] += lacking
+            if split != "train":
+                record = record | {"references": undelimited(record["references"], tokenizer)}
             yield record | {
-                "references": undelimited(record["references"], tokenizer),
                 "source_ids": source.ids,
                 "target_ids": target.ids,
                 "source_truncated": source.truncated,

@@ -16,7 +16,7 @@ from relit.callbacks.resume.own_files import refuse_foreign_predictions
 from relit.commands.folders import expand_folders, expanded
 from relit.lit_modules.base import BaseModule
 from relit.metrics.directions import best_mode
-from relit.run import checkpoints, starting_over
+from relit.run import checkpoints, revisions, starting_over
 from relit.run.directory import RunDirectory
 from relit.run.weights import exported_checkpoint, load_weights, newest_checkpoint
 from relit.runtime import atomic
@@ -157,7 +157,8 @@ class RelitCLI(LightningCLI):
         model = config[self.subcommand].model
         model.dict_kwargs = {**model.get("dict_kwargs", {}), "_trained_source": source}
         instantiators = [(_make_module, LightningModule, True)]
-        self.config_init = self.parser.instantiate(config, instantiators=instantiators)
+        with revisions.pinning({} if self._starts_over() else revisions.recorded(self._run)):
+            self.config_init = self.parser.instantiate(config, instantiators=instantiators)
         self.model = self.config_init[self.subcommand].model
         self.datamodule = self.config_init[self.subcommand].get("data")
         self.trainer = self.instantiate_trainer()
@@ -208,11 +209,15 @@ class RelitCLI(LightningCLI):
         scored = (self._weights, self.model, self.datamodule, 1.0 if limit is None else limit)
         return results_folder(self._run, "test" if is_test else "eval", *scored)
 
+    def _starts_over(self) -> bool:
+        is_asked = self.subcommand == "fit" and self.config["fit"].start_over
+        return is_asked and starting_over.is_due(self._run)
+
     def _find_weights(self, given: str | None) -> Path | None:
         """A checkpoint, the run's export, or None for the module's own `pretrained`."""
         newest = newest_checkpoint(self._run)
         if self.subcommand == "fit":
-            if self.config["fit"].start_over and starting_over.is_due(self._run):
+            if self._starts_over():
                 newest = None
             return newest or (None if given in (None, "last") else Path(given))
         if given == "best":

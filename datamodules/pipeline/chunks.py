@@ -10,18 +10,21 @@ T = TypeVar("T")
 
 def size_of(value: Any) -> int:
     """Roughly the bytes that a record holds. A character counts as one."""
-    if isinstance(value, str | bytes):
-        return len(value)
     if isinstance(value, dict):
-        return sum(map(size_of, filter(_is_present, value.values())))
-    if isinstance(value, list | tuple):
-        are_numbers = isinstance(value, list) and value and isinstance(value[0], int | float)
-        return 8 * len(value) if are_numbers else sum(map(size_of, value))
-    return value.nbytes if isinstance(value, np.ndarray) else 8
-
-
-def _is_present(value: Any) -> bool:
-    return value is not None
+        value = value.values()
+    elif isinstance(value, list) and value and isinstance(value[0], (int, float)):
+        return 8 * len(value)
+    elif isinstance(value, (str, bytes)):
+        return len(value)
+    elif not isinstance(value, (list, tuple)):
+        return value.nbytes if isinstance(value, np.ndarray) else 8
+    size = 0
+    for item in value:  # This runs for every field of every record, so the common kinds come first.
+        if type(item) is str:
+            size += len(item)
+        elif item is not None:
+            size += 8 if type(item) is int else size_of(item)
+    return size
 
 
 def in_chunks(

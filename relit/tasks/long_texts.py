@@ -9,6 +9,7 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerFast
 
 from relit.runtime.interruption import between_pieces
 
@@ -18,6 +19,7 @@ OVERLAP = 2**12
 
 # These are the columns of `in_pieces`. SEQUENCE is 0 or 1 in a pair, and -1 for a special token.
 ID, TYPE, START, END, SEQUENCE = range(5)
+_CALLS = ("__call__", "_encode_plus", "_convert_encoding")
 
 
 def token_ids(
@@ -30,11 +32,24 @@ def token_ids(
         return tokenizer(**{side: piece}, **options).encodings[0]
 
     short = [text for text in texts if not is_long(text, tokenizer)]
-    rows = iter(tokenizer(**{side: short}, **options)["input_ids"] if short else ())
+    rows = iter(_whole_ids(tokenizer, short, side, options) if short else ())
     return [
         in_pieces(encode, text, [ID])[:, 0].tolist() if is_long(text, tokenizer) else next(rows)
         for text in texts
     ]
+
+
+def _whole_ids(tokenizer: Any, texts: list[str], side: str, options: dict[str, Any]) -> Any:
+    """Where transformers would only pass the texts on, its backend is spared the offsets."""
+    kind = type(tokenizer)
+    stock = (getattr(kind, name, 0) is getattr(PreTrainedTokenizerFast, name, 1) for name in _CALLS)
+    if len(texts) == 1 or not all(stock) or hasattr(tokenizer, "_switch_to_target_mode"):
+        return tokenizer(**{side: texts}, **options)["input_ids"]
+    # This call sets the backend's truncation, padding and splitting of special tokens.
+    tokenizer("", **options)
+    special = options.get("add_special_tokens", True)
+    encodings = tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=special)
+    return [encoding.ids for encoding in encodings]
 
 
 def ids_and_offsets(tokenizer: Any, text: str, **options: Any) -> tuple[list[int], np.ndarray]:

@@ -145,7 +145,11 @@ def test_one_bad_source_of_a_mixture_is_noticed_early(tmp_path):
 @both_ways
 def test_a_failed_read_is_never_skipped(streaming, tmp_path):
     def epoch(source, task=Fussy):
-        list(stream(source, tmp_path, task, streaming=streaming, bad_records="skip").train_dataloader())
+        list(
+            stream(
+                source, tmp_path, task, streaming=streaming, bad_records="skip"
+            ).train_dataloader()
+        )
 
     good = [{"id": n} for n in range(9)]
     with pytest.raises(RelitError, match="line 10: cannot be read"):
@@ -181,7 +185,12 @@ def bad_files(folder):
     parquet.write_table(pa.table({"text": cells}), folder / "b.parquet")
     yield CausalLMDataModule, words, folder / "b.parquet", "row 2"
     tree = b'[{"type": "Str", "value": "red"}]\n'
-    yield CausalLMDataModule, words | {"format": "py150"}, saved("t.json", b"[1]\n" + tree * 2), "line 1"
+    yield (
+        CausalLMDataModule,
+        words | {"format": "py150"},
+        saved("t.json", b"[1]\n" + tree * 2),
+        "line 1",
+    )
     for name, text in (("a", b"red one"), ("b", b"caf\xe9"), ("c", b"red two")):
         saved(f"documents/{name}.md", text)
     yield CausalLMDataModule, words | {"format": "documents"}, folder / "documents", "b.md, line 1"

@@ -101,7 +101,7 @@ def test_the_shard_cache_is_listed_a_few_times_an_epoch(gigabytes, tmp_path, mon
     loader = stream(folder, tmp_path, shuffle_window=2, shard_cache_gb=gigabytes).train_dataloader()
     assert sorted(ids(loader)) == list(range(200))
     sizes = [entry.stat().st_size for entry in tmp_path.glob("shards/*.arrow")]
-    assert len(listings) <= 1 + 200 // (len(sizes) - 5) and 30 < len(sizes)
+    assert len(listings) <= 1 + 200 // (len(sizes) - 5) and len(sizes) > 30
     assert sum(sizes) <= gigabytes * 10**9
 
 

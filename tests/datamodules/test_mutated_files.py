@@ -33,7 +33,9 @@ def with_changed_bytes(content, rng):
         # Lengths and offsets lie near the start.
         at = rng.randrange(min(len(content), rng.choice([30, 3000, len(content)])))
         size = 1 if rng.random() < 0.9 else rng.randrange(4)
-        content[at : at + 1] = bytes(rng.choice([0, 1, 255, rng.randrange(256)]) for _ in range(size))
+        content[at : at + 1] = bytes(
+            rng.choice([0, 1, 255, rng.randrange(256)]) for _ in range(size)
+        )
     return bytes(content)
 
 

@@ -66,6 +66,7 @@ def test_minus_one_is_a_class_in_any_other_column(streaming, tmp_path):
 
 def test_names_decide_over_indices_for_a_published_model(streaming, tmp_path):
     network = tiny_classifier.network(id2label=dict(enumerate(["COLD", "MILD", "WARM"])))
+    network.config.architectures = ["BertForSequenceClassification"]
     found = classified("text", labelled([0, 1, 2]), tmp_path, network, streaming=streaming)
     assert found == (["COLD", "MILD", "WARM"], ["WARM", "COLD", "MILD"], [2, 0, 1])
 
@@ -73,7 +74,7 @@ def test_names_decide_over_indices_for_a_published_model(streaming, tmp_path):
 def test_a_run_that_began_with_numbers_keeps_them(streaming, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "checkpoints").mkdir()
-    checkpoint = {versions.DATA_KEY: {"label_set": {"classes": ["0", "1"]}}}
+    checkpoint = {"state_dict": {}, versions.DATA_KEY: {"label_set": {"classes": ["0", "1"]}}}
     torch.save(checkpoint, tmp_path / "checkpoints/resume-00000001.ckpt")
     options = {"classes": [0, 1]} if streaming else {}
     found = classified("pixels", labelled([1, 0]), tmp_path, streaming=streaming, **options)

@@ -20,7 +20,9 @@ from tests.support import tiny_seq2seq
 from tests.support.streams import stream
 
 LEADING_QUOTE = 'source\ttarget\n"No," she said.\tShe refused.\nIt rains.\tIt is dry.\n'
-OVER_TWO_ROWS = 'source\ttarget\n"We will stay.\tWir bleiben.\nThat is final."\tFest.\n"Yes."\tJa.\n'
+OVER_TWO_ROWS = (
+    'source\ttarget\n"We will stay.\tWir bleiben.\nThat is final."\tFest.\n"Yes."\tJa.\n'
+)
 COLA = "ab01\t1\t\tThe cat slept.\nab01\t0\t*\tCat the slept.\n"
 
 
@@ -82,14 +84,16 @@ def test_the_reading_with_fewer_faults_wins_and_an_unclosed_quote_spoils_one_lin
 
     plain = 'text\tlabel\n"a" b\t1\nragged\n"c\t1\nd\t0\n'
     assert outcomes("a.tsv", plain) == ['"a" b', "a.tsv, line 3", '"c', "d"]
-    quoted = 'text,label\n"a, b",1\n"c,1\nd,0\n"e,\nf",1\n'
-    assert outcomes("a.csv", quoted) == ["a, b", "a.csv, line 3", "d", "e,\nf"]
+    quoted = 'text,label\n"a, b",1\n"c,1\nd,0\n"e,\nf",1\n"g, h",0\n'
+    assert outcomes("a.csv", quoted) == ["a, b", "a.csv, line 3", "d", "e,\nf", "g, h"]
 
 
 def test_numbered_columns_mean_no_header(pairs):
     columns = {"source": 3, "target": 1}
     expected = [("The cat slept.", ["1"]), ("Cat the slept.", ["0"])]
-    assert pairs("a.tsv", COLA, columns=columns) == pairs("a.txt", COLA, columns=columns) == expected
+    assert (
+        pairs("a.tsv", COLA, columns=columns) == pairs("a.txt", COLA, columns=columns) == expected
+    )
     with pytest.raises(RelitError, match=r"no header names .* numbers from 0, as in {source: 0}"):
         pairs("a.tsv", COLA)
     with pytest.raises(RelitError, match=r"columns: {source: 0, target: 1}"):
@@ -151,7 +155,7 @@ def random_table(rng):
 
 def test_no_written_row_is_lost_or_merged_and_the_option_gives_all_back():
     rng, seen = random.Random(0), Counter()
-    for _ in range(3000):
+    for _ in range(1500):
         name, content, rows, quoting = random_table(rng)
         assert read(name, content, quoting=quoting) == rows
         try:

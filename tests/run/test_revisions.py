@@ -52,7 +52,9 @@ def publish(tmp_path, monkeypatch):
 
 def fit(pretrained, epochs):
     data = CausalLMDataModule("hf:own/set:train", batch_size=4)
-    return relit.fit(tiny_causal.trainer("run", max_epochs=epochs), CausalLMModule(pretrained), data)
+    return relit.fit(
+        tiny_causal.trainer("run", max_epochs=epochs), CausalLMModule(pretrained), data
+    )
 
 
 def test_a_name_may_give_a_tag_or_a_commit(publish):

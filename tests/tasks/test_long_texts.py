@@ -69,6 +69,20 @@ def test_ids_and_offsets(tokenizer, special):
         assert ids == encoding.ids and list(map(tuple, offsets)) == encoding.offsets
 
 
+def test_earlier_calls_and_a_subclasses_own_encoding_are_respected(tokenizer):
+    given = ["river <s> stone " * 9, "river"]
+    expected = tokenizer(given)["input_ids"]
+    tokenizer(given, truncation=True, max_length=5, split_special_tokens=True)
+    assert long_texts.token_ids(tokenizer, given) == expected
+
+    class Reversing(PreTrainedTokenizerFast):
+        def __call__(self, text, **options):
+            return super().__call__([one[::-1] for one in text], **options)
+
+    own = Reversing(tokenizer_object=tokenizer.backend_tokenizer)
+    assert long_texts.token_ids(own, given) == own(given)["input_ids"] != expected
+
+
 def test_the_tokenizer_never_sees_much_at_once(tokenizer):
     text, seen = "river stone 서울 " * 2000, []
     long_texts.in_pieces(

@@ -116,7 +116,7 @@ def test_numbered_columns_that_cannot_be_right(caplog):
     ]:
         with pytest.raises(RelitError, match=cause):
             read("a.tsv", COLA, columns=columns)
-    with pytest.raises(RelitError, match="line 3: 5 cell.s., but the first rows have 4"):
+    with pytest.raises(RelitError, match=r"line 3: 5 cell\(s\), but the first rows have 4"):
         read("a.tsv", COLA + "a\tb\tc\td\te\n", columns={"text": 3})
     read("a.tsv", "Text\tLabel\na\t1\n", columns={"text": 0})
     assert "looks like a header" in caplog.text

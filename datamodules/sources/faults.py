@@ -1,5 +1,7 @@
 """The two kinds of fault in data: a bad record, which may be skipped, and a failed read."""
 
+from traceback import walk_tb
+
 from relit.runtime.errors import RelitError
 
 
@@ -35,5 +37,14 @@ def _comes_from_the_machine(error: BaseException | None) -> bool:
         # Pillow reports a damaged image as an OSError too, but gives it no error number.
         if isinstance(error, ReadError | MemoryError) or getattr(error, "errno", None):
             return True
-        error = error.__cause__ or error.__context__
+        error = error.__cause__ or _caught_within(error)
     return False
+
+
+def _caught_within(error: BaseException) -> BaseException | None:
+    """The error's context, unless that is only what some caller further up is handling."""
+    context = error.__context__
+    if context is None or context.__traceback__ is None:
+        return None
+    frames = [frame for frame, _ in walk_tb(error.__traceback__)]
+    return context if context.__traceback__.tb_frame in frames else None

@@ -167,6 +167,23 @@ def test_a_failed_read_is_never_skipped(streaming, tmp_path):
         epoch(tmp_path / "a.txt", CausalLMDataModule)
 
 
+def test_only_an_error_that_the_work_itself_met_is_a_failed_read(tmp_path):
+    class Opening(Ids):
+        def parse_record(self, record, labelled):
+            try:
+                return super().parse_record(record, (tmp_path / record.get("file", "a")).stat())
+            except OSError:
+                raise RelitError("has no file") from None
+
+    (tmp_path / "a").touch()
+    try:
+        raise FileNotFoundError(errno.ENOENT, "the caller's own")
+    except FileNotFoundError:
+        assert len(stream([{"id": 1}, {}], tmp_path, Opening).find_bad_records()) == 1
+    with pytest.raises(RelitError, match="item 1: has no file"):
+        stream([{"id": 1, "file": "b"}], tmp_path, Opening).find_bad_records()
+
+
 def bad_files(folder):
     """Each has one bad record: the task, its options, the file, its good records, and the place."""
     words, t5 = {"tokenizer": tiny_causal.tokenizer()}, {"tokenizer": tiny_seq2seq.tokenizer("t5")}

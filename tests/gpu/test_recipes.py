@@ -40,15 +40,15 @@ def whole_life(name, precision, folder):
     recipe = small_recipe(name, folder)
     options = [f"--config={ROOT}/configs/overlays/gpu.yaml", f"--trainer.precision={precision}"]
     options += ["--trainer.accelerator=cuda", "--trainer.devices=1", "--trainer.deterministic=true"]
-    # Starting the overlay's workers takes long, so at most the run that is resumed has them.
+    # Starting workers takes long, so at most the run that is resumed has one.
     in_process = [*options, "--data.num_workers=0"]
     seen = command("fit", recipe, folder / "whole", *in_process, *WATCHERS)
 
     signal = ["--trainer.callbacks+=tests.support.resuming.SignalAt", "--trainer.callbacks.step=2"]
     with pytest.raises(SystemExit, match="75"):
         command("fit", recipe, folder / "resumed", *in_process, WATCHERS[0], *signal)
-    workers = [] if card.IS_REAL else [f"--data.num_workers={int(precision == 'bf16-mixed')}"]
-    command("fit", recipe, folder / "resumed", *options, *workers, WATCHERS[0])
+    workers = f"--data.num_workers={int(precision == 'bf16-mixed')}"
+    command("fit", recipe, folder / "resumed", *options, workers, WATCHERS[0])
     states = [run_state(folder / run) for run in ("whole", "resumed")]
     try:
         command("predict", recipe, folder / "whole", *in_process)

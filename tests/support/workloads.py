@@ -14,6 +14,7 @@ from relit.lit_modules import CausalLMModule, QAModule, Seq2SeqModule
 from tests.support import card
 
 _SPECIAL = {"pad_token": "<pad>", "eos_token": "</s>", "cls_token": "<s>", "unk_token": "<unk>"}
+_SHALLOW = {"num_hidden_layers": 2, "vocab_size": 8000}
 _TINY = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1, "vocab_size": 100}
 
 
@@ -27,7 +28,8 @@ class Workload:
 
     def __init__(self):
         self.sizes = self.real if card.IS_REAL else self.real | _TINY | self.tiny
-        words = [f"w{number}" for number in range(len(_SPECIAL), self.sizes["vocab_size"])]
+        used = min(self.sizes["vocab_size"], _SHALLOW["vocab_size"])
+        words = [f"w{number}" for number in range(len(_SPECIAL), used)]
         self._vocabulary = [*_SPECIAL.values(), *words]
         ids = {word: number for number, word in enumerate(self._vocabulary)}
         backend = Tokenizer(models.WordLevel(ids, "<unk>"))
@@ -41,8 +43,8 @@ class Workload:
         self.collator = hf.DataCollatorForSeq2Seq(self.tokenizer)
 
     def network(self, shallow=False):
-        """The same weights each time. A shallow one has two layers, and so small checkpoints."""
-        sizes = self.sizes | ({"num_hidden_layers": 2} if shallow and card.IS_REAL else {})
+        """The same weights each time. A shallow one has the real width but small checkpoints."""
+        sizes = self.sizes | (_SHALLOW if shallow and card.IS_REAL else {})
         config = self._config(**sizes, pad_token_id=0, eos_token_id=1, bos_token_id=2)
         torch.manual_seed(0)
         with torch.device("cuda" if card.IS_REAL else "cpu"):  # A CPU takes long to draw 1B.

@@ -1,7 +1,7 @@
 """The records of causal language modelling: checking them, and turning them into token ids."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import accumulate
 from typing import Any
@@ -100,31 +100,53 @@ def tokenised(
         ending: "eos" adds the end token, "open" leaves a prompt, and "as is" does neither.
     """
     texts = [record["text"] for record in records if record["tokens"] is None]
-    rows: Iterator[tuple[list[int], np.ndarray | None]] = iter(())
+    rows: Iterator[tuple[np.ndarray, np.ndarray | None]] = iter(())
     if texts:
         rows = _text_ids(texts, tokenizer, ending, records[0]["kinds"] is not None)
-    eos = tokenizer.eos_token_id if texts and ending == "eos" else None
     for record in records:
         if record["tokens"] is not None:
             yield np.asarray(record["tokens"], np.int64), None
             continue
         ids, offsets = next(rows)
-        if eos is not None and ids[-1:] != [eos]:
-            ids.append(eos)
-        kinds = None if offsets is None else _token_kinds(record, offsets).ljust(len(ids), b"\0")
-        yield np.fromiter(ids, np.int64, len(ids)), kinds
+        yield ids, None if offsets is None else _token_kinds(record, offsets).ljust(len(ids), b"\0")
 
 
 def _text_ids(
     texts: list[str], tokenizer: Any, ending: str, with_offsets: bool
-) -> Iterator[tuple[list[int], np.ndarray | None]]:
+) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
     if ending == "open":
-        return ((list(ids), None) for ids in prompt_ids(tokenizer, texts))
+        yield from ((np.array(ids, np.int32), None) for ids in prompt_ids(tokenizer, texts))
+        return
     frame, texts = Frame.of(tokenizer), tidied(texts, tokenizer)
-    if not with_offsets:
-        return ((frame.once(ids), None) for ids in long_texts.token_ids(tokenizer, texts))
-    encoded = (long_texts.ids_and_offsets(tokenizer, text) for text in texts)
-    return ((frame.once(ids), offsets) for ids, offsets in encoded)
+    eos = tokenizer.eos_token_id if ending == "eos" else None
+
+    def finished(ids: list[int]) -> np.ndarray:
+        ids = frame.once(ids)
+        return np.array(ids if eos is None or ids[-1:] == [eos] else [*ids, eos], np.int32)
+
+    if with_offsets:
+        encoded = (long_texts.ids_and_offsets(tokenizer, text) for text in texts)
+        yield from ((finished(ids), offsets) for ids, offsets in encoded)
+        return
+    short = [text for text in texts if not long_texts.is_long(text, tokenizer)]
+    rows = iter(long_texts.token_ids(tokenizer, short))
+    for text in texts:
+        if long_texts.is_long(text, tokenizer):
+            yield _at_the_ends(finished, long_texts.id_array(tokenizer, text), 2 * len(frame)), None
+        else:
+            yield finished(next(rows)), None
+
+
+def _at_the_ends(
+    change: Callable[[list[int]], np.ndarray], ids: np.ndarray, reach: int
+) -> np.ndarray:
+    """Apply a change that looks only `reach` + 1 tokens into each end, without listing them all."""
+    edge = reach + 1
+    if len(ids) <= 2 * edge:
+        return change(ids.tolist())
+    ends = change([*ids[:edge].tolist(), -1, *ids[-edge:].tolist()])
+    (gap,) = np.flatnonzero(ends == -1)
+    return np.concatenate([ends[:gap], ids[edge:-edge], ends[gap + 1 :]])
 
 
 def _token_kinds(record: dict[str, Any], offsets: np.ndarray) -> bytes:

@@ -33,7 +33,9 @@ class Progress:
     def __init__(self, work: str, total: float = math.inf, interval: float | None = None) -> None:
         self._work, self._total = work, total
         self._interval = SECONDS_BETWEEN_LINES if interval is None else interval
-        self._start = self._last_line = time.monotonic()
+        self._start = time.monotonic()
+        # By default the first line comes early, as the work before may have been silent too.
+        self._last_line = self._start - (self._interval / 2 if interval is None else 0)
         self.done = self._skipped = 0
 
     def skip_to(self, done: int) -> None:

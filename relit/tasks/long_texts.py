@@ -28,15 +28,23 @@ def token_ids(
     """Each text's `input_ids`, uncut. `side` is "text" or "text_target"."""
     options |= {"verbose": False, "return_attention_mask": False, "return_token_type_ids": False}
 
-    def encode(piece: str) -> Any:
-        return tokenizer(**{side: piece}, **options).encodings[0]
-
     short = [text for text in texts if not is_long(text, tokenizer)]
     rows = iter(_whole_ids(tokenizer, short, side, options) if short else ())
     return [
-        in_pieces(encode, text, [ID])[:, 0].tolist() if is_long(text, tokenizer) else next(rows)
+        id_array(tokenizer, text, side, **options).tolist()
+        if is_long(text, tokenizer)
+        else next(rows)
         for text in texts
     ]
+
+
+def id_array(tokenizer: Any, text: str, side: str = "text", **options: Any) -> np.ndarray:
+    """One text's ids from a fast tokenizer, in a tenth of the memory of a list."""
+
+    def encode(piece: str) -> Any:
+        return tokenizer(**{side: piece}, **options | {"verbose": False}).encodings[0]
+
+    return in_pieces(encode, text, [ID])[:, 0]
 
 
 def _whole_ids(tokenizer: Any, texts: list[str], side: str, options: dict[str, Any]) -> Any:

@@ -7,6 +7,7 @@ import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
+from relit.datamodules.text import sequences
 from relit.tasks import long_texts, qa_windows, texts
 
 WORDS = ["river", "stone", "riverstone", "서울", "é", "1234567", "a" * 9, "!!", "\n", "  ", "<s>"]
@@ -89,6 +90,14 @@ def test_the_tokenizer_never_sees_much_at_once(tokenizer):
         lambda piece: seen.append(len(piece)) or tokenizer(piece).encodings[0], text
     )
     assert max(seen) == 400 and sum(seen) < 1.5 * len(text)
+
+
+@pytest.mark.parametrize("template", ["{}", "<s>{}</s>"])
+def test_a_long_document_has_one_frame(tokenizer, template):
+    text = template.format(prose(5).replace("<s>", ""))
+    record = {"text": text, "tokens": None, "kinds": None}
+    ((ids, _),) = sequences.tokenised([record], tokenizer, "as is")
+    assert ids.tolist() == tokenizer(text, add_special_tokens=template == "{}")["input_ids"]
 
 
 def test_a_question_with_a_long_context(tokenizer):

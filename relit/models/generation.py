@@ -20,6 +20,7 @@ from transformers import GenerationConfig
 
 from relit.models.loading import max_positions
 from relit.models.rotary import RotaryScaling
+from relit.models.routing import without_router_loss
 from relit.models.sampling import seeded_rows
 from relit.runtime.errors import RelitError
 
@@ -111,7 +112,7 @@ def generate(
         groups[least, most, apart].append(row)
 
     results = [Generated([], True) for _ in prompts]  # Stays where a prompt leaves no room.
-    with torch.no_grad(), evaluating(model):
+    with torch.no_grad(), evaluating(model), without_router_loss(model):
         for (least, most, _), rows in groups.items():
             if most < 1:
                 continue

@@ -1,5 +1,7 @@
 """The auxiliary loss that keeps the experts of a mixture-of-experts model evenly used."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,10 +21,7 @@ class Router:
     @classmethod
     def of(cls, model: Any) -> "Router | None":
         """None unless the model's config asks for the loss, with `output_router_logits`."""
-        config = getattr(model, "config", None)
-        if hasattr(config, "get_text_config"):
-            config = config.get_text_config(decoder=True)  # type: ignore[union-attr]
-        if not getattr(config, "output_router_logits", False):
+        if (config := _routing_config(model)) is None:
             return None
 
         def setting(*names: str) -> Any:
@@ -61,3 +60,23 @@ class Router:
                 f"{type(model).__name__} defines its router's loss differently; relit trains the "
                 "Switch Transformer's, as for Mixtral"
             )
+
+
+@contextmanager
+def without_router_loss(model: Any) -> Iterator[None]:
+    """transformers would compute the loss while generating too, and fail on the cached tokens."""
+    if (config := _routing_config(model)) is None:
+        yield
+        return
+    config.output_router_logits = False
+    try:
+        yield
+    finally:
+        config.output_router_logits = True
+
+
+def _routing_config(model: Any) -> Any:
+    config: Any = getattr(model, "config", None)
+    if hasattr(config, "get_text_config"):
+        config = config.get_text_config(decoder=True)
+    return config if getattr(config, "output_router_logits", False) else None

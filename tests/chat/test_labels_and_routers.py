@@ -117,6 +117,8 @@ def test_a_routers_loss_is_trained_and_logged(tmp_path, config, packing, caplog)
     assert logged["router_loss"] == pytest.approx(result.aux_loss.item())
     assert logged["loss"] + 0.5 * logged["router_loss"] == pytest.approx(result.loss.item())
     assert "cannot run" not in caplog.text and "router" not in caplog.text
+    assert len(module.generate(["red", "red green"], max_new_tokens=3, min_new_tokens=3)) == 2
+    assert module.model.config.output_router_logits
 
 
 def test_micro_batches_are_balanced_apart_and_weigh_as_their_targets(tmp_path):

@@ -127,8 +127,8 @@ def against(data: Path, folder: Path) -> None:
 def growth(data: Path, folder: Path) -> None:
     tokenizer, lines = AutoTokenizer.from_pretrained("openai-community/gpt2"), paragraphs(data)
     cases: dict[str, Callable[[int], Iterable[dict[str, str]]]] = {
-        "Paragraphs": lambda n: ({"text": line} for line in islice(cycle(lines), 10_000 * n)),
-        "Documents of 500 KB": lambda n: documents(lines, MEGABYTE // 2, 20 * n),
+        "Paragraphs": lambda n: ({"text": line} for line in islice(cycle(lines), 5000 * n)),
+        "Documents of 500 KB": lambda n: documents(lines, MEGABYTE // 2, 4 * n),
         "One document": lambda n: documents(lines, MEGABYTE * n, 1),
     }
     print("| Records | MB | Seconds | Peak MB |")

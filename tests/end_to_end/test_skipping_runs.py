@@ -33,7 +33,7 @@ def listed(run):
 
 
 def test_turned_on_at_a_resume_it_gets_a_stream_past_a_bad_record(tmp_path):
-    with_bad_lines(tmp_path, seed=3)
+    with_bad_lines(tmp_path, seed=1)  # The first bad record is then in the third step.
     fit(tmp_path, "whole", SKIP)
     every_step = ("--trainer.callbacks+=Requeue", "--trainer.callbacks.every_n_steps=1")
     assert "`bad_records: skip`" in error_line(fit(tmp_path, "run", *every_step, code=1))

@@ -28,6 +28,9 @@ from transformers import AutoTokenizer
 from relit.datamodules import BaseDataModule, CausalLMDataModule, Seq2SeqDataModule
 
 MEGABYTE = 10**6
+ROUNDS = 3
+SHARD_COUNTS = ((1000, 0), (10_000, 0), (1000, 100_000))
+ENTRY = 600  # A shard of two short rows takes about this many bytes.
 Work = Callable[[Path], object]
 
 
@@ -143,24 +146,30 @@ def growth(data: Path, folder: Path) -> None:
 
 
 def shards(data: Path, folder: Path) -> None:
-    def stream(corpus: Path, cache: Path) -> Any:
-        folders = {"cache_dir": folder / "counts", "shard_cache_dir": cache}
-        options = {"streaming": True, "batch_size": 100, "collator": list, **folders}
-        # The cache holds about half of the shards, so the epoch both fills it and evicts.
-        return BaseDataModule(corpus, shard_cache_gb=count * 3e-7, **options).train_dataloader()
+    def loader(corpus: Path, entries: int, scratch: Path) -> Any:
+        options: dict[str, Any] = {
+            "batch_size": 100,
+            "collator": list,
+            "cache_dir": folder / "counts",
+        }
+        options |= {"shard_cache_dir": corpus / ".cache", "shard_cache_gb": entries * ENTRY / 1e9}
+        return BaseDataModule(corpus, streaming=True, **options).train_dataloader()
 
-    print("| Shards | Seconds to count | Seconds for an epoch |")
-    for count in SHARD_COUNTS:
-        (corpus := folder / str(count)).mkdir()
+    def epoch(corpus: Path, entries: int, scratch: Path) -> None:
+        assert sum(map(len, loader(corpus, entries, scratch))) > 0
+
+    print("| Shards | Other entries in the cache | Seconds to count | Seconds for an epoch |")
+    for count, others in SHARD_COUNTS:
+        (cache := folder / f"{count}-{others}" / ".cache").mkdir(parents=True)
         for number in range(count):
-            write_records(corpus / f"{number}.jsonl", [{"text": "river"}] * 2)
-        counting = measure(partial(stream, corpus))[0]
-        epoch = measure(lambda cache, corpus=corpus: sum(map(len, stream(corpus, cache))))[0]  # type: ignore[misc]
-        print(f"| {count:,} | {counting:.1f} | {epoch:.1f} |", flush=True)
+            write_records(cache.parent / f"{number}.jsonl", [{"text": "river"}] * 2)
+        for number in range(others):
+            (cache / f"{number}.arrow").write_bytes(bytes(ENTRY))
+        # There is room for about half of the shards, so the epoch both fills the cache and evicts.
+        given = cache.parent, others + count // 2
+        counting, reading = (measure(partial(work, *given))[0] for work in (loader, epoch))
+        print(f"| {count:,} | {others:,} | {counting:.1f} | {reading:.1f} |", flush=True)
 
-
-ROUNDS = 3
-SHARD_COUNTS = (1000, 10_000, 100_000)
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (against, growth, shards)}

@@ -117,10 +117,11 @@ class Seq2SeqDataModule(TaskDataModule):
                 if split == "train":
                     continue
             for side, tokens in (("source", source), ("target", target)):
-                limit = f"max_{side}_length"
-                notes[f"{side}s cut to {limit} {getattr(self._format, limit)}"] += tokens.truncated
-                lacking = not unknown.isdisjoint(tokens.ids)
-                notes[f"{side}s with text that the tokenizer does not know"] += lacking
+                if tokens.truncated:
+                    limit = f"max_{side}_length"
+                    notes[f"{side}s cut to {limit} {getattr(self._format, limit)}"] += 1
+                if not unknown.isdisjoint(tokens.ids):
+                    notes[f"{side}s with text that the tokenizer does not know"] += 1
             if split != "train":
                 record = record | {"references": undelimited(record["references"], tokenizer)}
             yield record | {

@@ -40,7 +40,7 @@ def example_parts(
         progress.skip_to(done)
         if chosen is not None:
             batch = batch.take(rows[done : np.searchsorted(rows, first + len(batch))] - first)
-        for chunk in in_chunks(batch.to_pylist(), CHUNK_RECORDS, _CHUNK_BYTES):
+        for chunk in _as_rows(batch):
             between_pieces()
             examples, causes = _encoded(encode, chunk, split, part.notes, policy)
             part.bad += [(int(rows[done + at]), cause) for at, cause in causes.items()]
@@ -56,6 +56,15 @@ def example_parts(
             part.chunks = chunks(batch, first, start, part)
             yield part
         first += len(batch)
+
+
+def _as_rows(batch: pa.RecordBatch) -> Iterator[list[Row]]:
+    for start in range(0, len(batch), CHUNK_RECORDS):
+        some = batch.slice(start, CHUNK_RECORDS)
+        if some.nbytes <= _CHUNK_BYTES:  # Short records need not be measured one by one.
+            yield some.to_pylist()
+        else:
+            yield from in_chunks(some.to_pylist(), CHUNK_RECORDS, _CHUNK_BYTES)
 
 
 def _encoded(

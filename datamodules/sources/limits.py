@@ -6,7 +6,7 @@ from relit.runtime.errors import RelitError
 RECORD = 250_000_000
 JSON_DOCUMENT = 1_000_000_000
 # A megabyte of gzip can hold a thousand million line breaks, which would take minutes to read.
-BLANK_LINES = 1_000_000
+BLANK_LINES = 100_000
 
 
 def too_long(what: str, limit: int) -> RelitError:

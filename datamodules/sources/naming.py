@@ -118,7 +118,7 @@ class Naming:
             raw = dict(enumerate(raw))
         if isinstance(raw, str) and "text" in fields:
             record = {"text": raw}
-        elif isinstance(raw, dict | Mapping):
+        elif type(raw) is dict or isinstance(raw, Mapping):  # The first test is far quicker.
             if (keys := tuple(raw)) != self._keys:
                 self._matched, self._keys = match_columns(keys, self.options), keys
             record = {

@@ -74,7 +74,7 @@ class BaseModule(PretrainedModule):
         self._packs, self._compiles = packing, compile
         self._runners: dict[tuple[Any, ...], Any] = {}
         self._history = LossHistory()
-        self._step_counts: Tensor | None = None
+        self._step_counts: list[int | Tensor] | None = None
         self._last_lr = lr
         self._throughput: Throughput | None = None
         self._pass = EvaluationPass()
@@ -163,15 +163,23 @@ class BaseModule(PretrainedModule):
         self._history.add(terms, len(batch.get("index", ())), weight)
         if "step_counts" in batch:
             if batch_idx % accumulate == 0 or self._step_counts is None:
-                mine = vector([batch["step_counts"][name] for name in terms], self.device)
-                self._step_counts = ranks.summed(mine)
+                self._step_counts = self._over_ranks([batch["step_counts"][name] for name in terms])
             counts = self._step_counts
             # Undo the division by micro-batches in Lightning, and by ranks in DDP.
             weight *= accumulate * self.trainer.world_size
         else:  # A foreign loader: the mean of micro-batch means is all that can be had.
-            counts = vector([term.size for term in terms.values()], self.device)
-        totals = [scaled(term.total.float(), self.term_weights[n]) for n, term in terms.items()]
-        return scaled((torch.stack(totals) / counts.clamp(min=1)).sum(), weight)
+            counts = [*vector([term.size for term in terms.values()], self.device).clamp(min=1)]
+        first, *others = (
+            scaled(term.total.float(), self.term_weights[name]) / count
+            for (name, term), count in zip(terms.items(), counts, strict=True)
+        )
+        return scaled(sum(others, first), weight)
+
+    def _over_ranks(self, counts: list[int]) -> list[int | Tensor]:
+        """Each count's total, at least 1. A lone rank's stay on the host, which saves launches."""
+        if ranks.world_size() == 1:
+            return [max(count, 1) for count in counts]
+        return [*ranks.summed(vector(counts, self.device)).clamp(min=1)]
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         self._history.close_step()

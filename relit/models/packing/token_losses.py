@@ -1,6 +1,6 @@
 """Cross-entropy and ranks over a vocabulary, a few tokens at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -119,6 +119,15 @@ def _token_losses(log_probs: Tensor, targets: Tensor, smoothing: float) -> Tenso
     return (1 - smoothing) * nll - smoothing * log_probs.mean(dim=1) if smoothing else nll
 
 
+# A small batch is one chunk, and then needs neither operator.
+def _split(tokens: Tensor, size: int) -> Sequence[Tensor]:
+    return [tokens] if len(tokens) <= size else tokens.split(size)
+
+
+def _joined(chunks: list[Tensor]) -> Tensor:
+    return chunks[0] if len(chunks) == 1 else torch.cat(chunks)
+
+
 class _LinearCrossEntropy(torch.autograd.Function):
     """Takes each chunk's gradients while its logits are at hand, so none are kept or redone.
 
@@ -135,35 +144,36 @@ class _LinearCrossEntropy(torch.autograd.Function):
         smoothing: float,
         chunk_tokens: int,
     ) -> Tensor:
-        # Sums over chunks stay in float32; autograd casts each gradient to its input's type.
-        hidden_grad, weight_grad, bias_grad = (
-            torch.zeros_like(x, dtype=torch.float32) if x is not None and needed else None
-            for x, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
-        )
+        for_hidden, for_weight, for_bias = ctx.needs_input_grad[:3]
         dtype = compute_dtype(weight)
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         bias = None if bias is None else bias.to(dtype)
-        losses = hidden.new_empty(len(targets), dtype=torch.float32)
-        for start in range(0, len(targets), chunk_tokens):
-            chunk = slice(start, start + chunk_tokens)
-            log_probs = linear(hidden[chunk], weight, bias).log_softmax(1, dtype=torch.float32)
-            losses[chunk] = _token_losses(log_probs, targets[chunk], smoothing)
+        # Sums over chunks stay in float32; autograd casts each gradient to its input's type.
+        losses, hidden_grads, weight_grad, bias_grad = [], [], None, None
+        for states, wanted in zip(
+            _split(hidden, chunk_tokens), _split(targets, chunk_tokens), strict=True
+        ):
+            log_probs = linear(states, weight, bias).log_softmax(1, dtype=torch.float32)
+            losses.append(_token_losses(log_probs, wanted, smoothing))
 
             # d loss / d logits = softmax - smoothed one-hot: [chunk, vocabulary].
             grad = log_probs.exp_()
             if smoothing:
                 grad -= smoothing / len(weight)
-            grad.scatter_add_(1, targets[chunk, None], torch.full_like(grad[:, :1], smoothing - 1))
-            if bias_grad is not None:
-                bias_grad += grad.sum(dim=0)
+            grad.scatter_add_(1, wanted[:, None], grad.new_full((len(grad), 1), smoothing - 1))
+            if for_bias:
+                bias_grad = grad.sum(dim=0) if bias_grad is None else bias_grad + grad.sum(dim=0)
             grad = grad.to(dtype)
-            if hidden_grad is not None:
-                hidden_grad[chunk] = linear(grad, weight.T)
+            if for_hidden:
+                hidden_grads.append(linear(grad, weight.T))
             if weight_grad is not None:
-                add_product(weight_grad, grad.T, hidden[chunk])
+                add_product(weight_grad, grad.T, states)
+            elif for_weight:
+                weight_grad = linear(grad.T, states.T).float()
             del log_probs, grad  # before the next chunk's are made
+        hidden_grad = _joined(hidden_grads).float() if for_hidden else None
         ctx.save_for_backward(hidden_grad, weight_grad, bias_grad)
-        return losses.sum()
+        return _joined(losses).sum()
 
     @staticmethod
     @once_differentiable

@@ -11,18 +11,19 @@ from torch.optim import Optimizer
 from relit.models.compiling import compile_layers
 from relit.models.packing.encoder import UnpaddedEncoder, encoder_inputs
 from relit.models.packing.runner import Unpadded
+from relit.models.recomputing import recompute_activations
 from relit.run.directory import RunDirectory
 from relit.runtime import ranks
 from relit.runtime.advice import hide_advice_on_tensor_cores
 from relit.runtime.deprecation import link_renamed
 from relit.runtime.errors import RelitError
 
+from .core.adapted import AdaptedModule
 from .core.cpu_speedups import CpuSpeedups
 from .core.evaluation import Collector, Evaluated, EvaluationPass, Summary, write_file
 from .core.losses import LossHistory, Term, check_terms, scaled, vector, with_total
 from .core.optimizer import OptimizerFactory, build_optimizer, parameter_groups
 from .core.precision import warn_of_lost_updates
-from .core.pretrained import PretrainedModule
 from .core.throughput import Throughput, hint_at_16_bits
 
 _RENAMED = {
@@ -33,7 +34,7 @@ _RENAMED = {
 _Runner = TypeVar("_Runner", bound=Unpadded)
 
 
-class BaseModule(PretrainedModule):
+class BaseModule(AdaptedModule):
     """Exact gradients and exact evaluation, from losses given as sums and counts.
 
     A subclass calls `load_network` in its `__init__` and defines `loss_terms`; for scores and
@@ -45,6 +46,8 @@ class BaseModule(PretrainedModule):
         optimizer: Any torch optimiser; AdamW by default. It is given `lr` and `weight_decay`.
         packing: Compute real tokens only. If off, or not possible, sorted sub-batches are used.
         compile: Compile the network's layers with torch.compile.
+        lora: Train LoRA adapters on a frozen base. It holds settings of peft's `LoraConfig`.
+        activation_checkpointing: Save memory by computing each layer again in backward.
 
     Attributes:
         term_weights: The loss is the sum of these terms' means, each times its weight.
@@ -62,8 +65,10 @@ class BaseModule(PretrainedModule):
         *,
         packing: bool = True,
         compile: bool = False,
+        lora: dict[str, Any] | None = None,
+        activation_checkpointing: bool = False,
     ) -> None:
-        super().__init__()
+        super().__init__(lora)
         if not (lr >= 0 and weight_decay >= 0):
             raise RelitError(f"lr and weight_decay must be at least 0, not {lr} and {weight_decay}")
         hide_advice_on_tensor_cores()
@@ -72,6 +77,7 @@ class BaseModule(PretrainedModule):
         self.term_weights: dict[str, float] = {"loss": 1.0}
         self._optimizer_factory = optimizer
         self._packs, self._compiles = packing, compile
+        self._recomputes = activation_checkpointing
         self._runners: dict[tuple[Any, ...], Any] = {}
         self._history = LossHistory()
         self._step_counts: list[int | Tensor] | None = None
@@ -140,6 +146,9 @@ class BaseModule(PretrainedModule):
         return [] if any(isinstance(one, CpuSpeedups) for one in callbacks) else [CpuSpeedups()]
 
     def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if stage == "fit" and self._recomputes:
+            recompute_activations(self.model)
         if stage == "fit":
             self._history, self._step_counts = LossHistory(), None
             self._throughput = None

@@ -34,6 +34,7 @@ class PixelClassifierModule(Classifier, PixelModule):
         label_smoothing: The share of each target that training spreads over the classes.
         metrics: More metrics by name, each updated with (logits or scores, targets) as tensors.
         compile: Compile the network's layers with torch.compile.
+        activation_checkpointing: Save memory by computing each layer again in backward.
     """
 
     _objective = "classify"
@@ -52,8 +53,15 @@ class PixelClassifierModule(Classifier, PixelModule):
         label_smoothing: float = 0.0,
         metrics: dict[str, Metric] | None = None,
         compile: bool = False,
+        activation_checkpointing: bool = False,
     ) -> None:
-        super().__init__(lr, weight_decay, optimizer, compile=compile)
+        super().__init__(
+            lr,
+            weight_decay,
+            optimizer,
+            compile=compile,
+            activation_checkpointing=activation_checkpointing,
+        )
         self._use_loss_options(self.term_weights, label_smoothing)
         if pooling not in ("cls", "mean", None):
             raise RelitError(f"pooling must be cls or mean, not {pooling!r}")

@@ -37,6 +37,7 @@ class PixelLMModule(PixelModule):
         text_weight: Weight of the text's cross-entropy in the total loss.
         label_smoothing: The share of each text target that training spreads over the vocabulary.
         compile: Compile the network's layers with torch.compile.
+        activation_checkpointing: Save memory by computing each layer again in backward.
     """
 
     _objective = "continue"
@@ -54,8 +55,15 @@ class PixelLMModule(PixelModule):
         text_weight: float = 1.0,
         label_smoothing: float = 0.0,
         compile: bool = False,
+        activation_checkpointing: bool = False,
     ) -> None:
-        super().__init__(lr, weight_decay, optimizer, compile=compile)
+        super().__init__(
+            lr,
+            weight_decay,
+            optimizer,
+            compile=compile,
+            activation_checkpointing=activation_checkpointing,
+        )
         weights = {"pixel_loss": pixel_weight, "text_loss": text_weight}
         self._use_loss_options(weights, label_smoothing)
         changes, words = pixel.starting_point(self, pretrained, tokenizer, settings)

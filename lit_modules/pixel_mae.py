@@ -45,6 +45,7 @@ class PixelMAEModule(PixelModule):
         max_new_tokens: The longest generated answer, its end token included.
         metrics: More metrics by name, each updated with (generated texts, target texts).
         compile: Compile the network's layers with torch.compile.
+        activation_checkpointing: Save memory by computing each layer again in backward.
     """
 
     def __init__(
@@ -64,8 +65,15 @@ class PixelMAEModule(PixelModule):
         max_new_tokens: int = 32,
         metrics: dict[str, Metric] | None = None,
         compile: bool = False,
+        activation_checkpointing: bool = False,
     ) -> None:
-        super().__init__(lr, weight_decay, optimizer, compile=compile)
+        super().__init__(
+            lr,
+            weight_decay,
+            optimizer,
+            compile=compile,
+            activation_checkpointing=activation_checkpointing,
+        )
         if task not in ("reconstruct", "generate"):
             raise RelitError(f"task must be reconstruct or generate, not {task!r}")
         if max_new_tokens < 1:

@@ -63,6 +63,8 @@ class QAModule(BaseModule):
         metrics: More metrics by name, each updated with (predictions, lists of references).
         packing: Compute real tokens only. If off, or not possible, sorted sub-batches are used.
         compile: Compile the network's layers with torch.compile.
+        lora: Train LoRA adapters on a frozen base. It holds settings of peft's `LoraConfig`.
+        activation_checkpointing: Save memory by computing each layer again in backward.
     """
 
     def __init__(
@@ -84,8 +86,18 @@ class QAModule(BaseModule):
         metrics: dict[str, Metric] | None = None,
         packing: bool = True,
         compile: bool = False,
+        lora: dict[str, Any] | None = None,
+        activation_checkpointing: bool = False,
     ) -> None:
-        super().__init__(lr, weight_decay, optimizer, packing=packing, compile=compile)
+        super().__init__(
+            lr,
+            weight_decay,
+            optimizer,
+            packing=packing,
+            compile=compile,
+            lora=lora,
+            activation_checkpointing=activation_checkpointing,
+        )
         check_label_smoothing(label_smoothing)
         self.label_smoothing = label_smoothing
         self.load_network(

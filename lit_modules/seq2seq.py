@@ -68,6 +68,8 @@ class Seq2SeqModule(LanguageModule):
         samples: How many of a split's first outputs to log as a table.
         packing: Compute real tokens only. If off, or not possible, sorted sub-batches are used.
         compile: Compile the network's layers with torch.compile.
+        lora: Train LoRA adapters on a frozen base. It holds settings of peft's `LoraConfig`.
+        activation_checkpointing: Save memory by computing each layer again in backward.
     """
 
     _free_on_resume = (*LanguageModule._free_on_resume, "samples")
@@ -89,8 +91,18 @@ class Seq2SeqModule(LanguageModule):
         samples: int = 8,
         packing: bool = True,
         compile: bool = False,
+        lora: dict[str, Any] | None = None,
+        activation_checkpointing: bool = False,
     ) -> None:
-        super().__init__(lr, weight_decay, optimizer, packing=packing, compile=compile)
+        super().__init__(
+            lr,
+            weight_decay,
+            optimizer,
+            packing=packing,
+            compile=compile,
+            lora=lora,
+            activation_checkpointing=activation_checkpointing,
+        )
         check_label_smoothing(label_smoothing)
         if not set(scorers) <= set(_SCORERS):
             raise RelitError(f"scorers must be a list from {', '.join(_SCORERS)}, not {scorers!r}")

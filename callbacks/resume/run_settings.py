@@ -22,6 +22,8 @@ from . import lightning_state
 def model_settings(module: LightningModule) -> dict[str, Any]:
     free = (*getattr(module, "_free_on_resume", ()), "_instantiator")
     hyperparameters = {name: value for name, value in module.hparams.items() if name not in free}
+    if adapters := getattr(module, "_settings_of_adapters", dict)():
+        hyperparameters["adapters"] = adapters
     return {"class": type(module).__qualname__, **versions.plain(hyperparameters)}
 
 
@@ -35,7 +37,8 @@ def weight_changes(module: LightningModule, saved: dict[str, Any]) -> list[str]:
     def shape(weights: dict[str, Any], name: str) -> Any:
         return tuple(getattr(weights[name], "shape", ())) if name in weights else "absent"
 
-    current = module.state_dict()
+    # A state dict may leave out a frozen base, and the saved one hold parts that have thawed.
+    current = {k: v for k, v in module.named_parameters() if k in saved} | module.state_dict()
     if not module.strict_loading or any(map(torch.nn.parameter.is_lazy, current.values())):
         return []
     return [

@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,15 @@ from relit.models.pixel import PixelClassifier, PixelLM, PixelMAE
 from relit.models.saving import write_network
 from relit.run import checkpoints
 from relit.run.export import export, replace_export
+from relit.run.weights import restore
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
 from relit.runtime.seeds import globals_kept
 
 # The names of the module's class, if it is one of relit's, and of its network's class.
 CLASSES_KEY = "relit_classes"
+# With `lora`: the fingerprint and the source of the base, which the checkpoint leaves out.
+BASE_KEY = "relit_base"
 # Checkpoints with no such names come from relit 0.1.0, whose modules had one of these heads.
 _EARLIER_HEADS = (
     transformers.MODEL_FOR_QUESTION_ANSWERING_MAPPING,
@@ -43,6 +47,8 @@ def export_checkpoint(path: Path, folder: Path) -> None:
         raise RelitError(f"{path} is of a run that had diverged: {spoilt} holds NaN")
     if "relit_blueprint" not in checkpoint:
         export(_Weights(weights), folder)
+    elif BASE_KEY in checkpoint:
+        export(_adapted_module(path, checkpoint), folder)
     elif (module := _relits_module(path, checkpoint)) is not None:
         export(module, folder)
     else:
@@ -106,9 +112,29 @@ def _relits_module(path: Path, checkpoint: dict[str, Any]) -> nn.Module | None:
     defaults = inspect.signature(kind).parameters
     objects = set(checkpoint["relit_objects"]) - {"pretrained", "tokenizer"}
     # These errors mean that the user gave the module a network of another class.
-    with suppress(RuntimeError, RelitError):
+    with suppress(*() if BASE_KEY in checkpoint else (RuntimeError, RelitError)):
         return kind.load_from_checkpoint(path, **{one: defaults[one].default for one in objects})
     return None
+
+
+def _adapted_module(path: Path, checkpoint: dict[str, Any]) -> nn.Module:
+    """Adapters are merged into their base, so for a user's class a bare module stands in."""
+    if (module := _relits_module(path, checkpoint)) is not None:
+        return module
+    base, name = checkpoint[BASE_KEY], checkpoint[CLASSES_KEY]["network"]
+    kind = getattr(transformers, name, None)
+    if base["source"] is None or not (isinstance(kind, type) and issubclass(kind, PreTrainedModel)):
+        raise RelitError(f"{path} holds only adapters, and their base cannot be loaded from it")
+    config = loading.config_from_json(checkpoint["relit_blueprint"]["config"])
+    bare = sys.modules["relit.lit_modules"].BaseModule(lora=base["lora"])
+    classes = [config.id2label[index] for index in range(config.num_labels)]
+    is_classifier = name.endswith("Classification") and len(classes) > 1
+    build = partial(loading.build_network, kind)
+    bare.load_network(base["source"], build, classes=classes if is_classifier else None)
+    restore(bare, checkpoint, strict=False)
+    if lacking := bare.state_dict().keys() - checkpoint["state_dict"].keys():
+        raise RelitError(f"{path} needs its module's own code: it has no {min(lacking)}")
+    return bare
 
 
 def _export_network(checkpoint: dict[str, Any], weights: dict[str, Tensor], folder: Path) -> None:

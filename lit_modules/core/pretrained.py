@@ -38,7 +38,7 @@ class PretrainedModule(LightningModule):
     # While `_rebuilt` makes this module: a checkpoint's blueprint, or the run's export.
     _trained_source: loading.Blueprint | Path | None = None
     # Options that change speed only, and so may differ on a resume.
-    _free_on_resume: tuple[str, ...] = ("packing", "compile")
+    _free_on_resume: tuple[str, ...] = ("packing", "compile", "activation_checkpointing")
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # In place of save_hyperparameters, which deep-copies a ready network and keeps objects
@@ -250,6 +250,10 @@ class PretrainedModule(LightningModule):
         super()._load_from_state_dict(state_dict, prefix, metadata, *args, **kwargs)
 
     def _write_export(self, folder: Path) -> None:
+        self._store_task_options()
+        write_network(self.model, self._tokenizer_files, folder)
+
+    def _store_task_options(self) -> None:
         if isinstance(config := getattr(self.model, "config", None), PretrainedConfig):
             options = self._exported_options
             # An object, such as a logits processor, cannot be stored.
@@ -258,7 +262,6 @@ class PretrainedModule(LightningModule):
             }
             if storable or hasattr(config, _TASK_OPTIONS):
                 setattr(config, _TASK_OPTIONS, storable)
-        write_network(self.model, self._tokenizer_files, folder)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         versions.stamp(checkpoint)
@@ -307,13 +310,19 @@ class PretrainedModule(LightningModule):
         blueprint = checkpoint["relit_blueprint"]
         if blueprint["config"] is None and "pretrained" not in kwargs:
             raise RelitError(f"{checkpoint_path} holds a custom network; pass one as `pretrained`")
-        lost = set(checkpoint["relit_objects"]) - {"pretrained", "tokenizer", *kwargs}
+        module = cls._rebuilt(blueprint, **cls._arguments_from(checkpoint, kwargs))
+        restore(module, checkpoint, strict)
+        return module.to(map_location or "cpu")
+
+    @classmethod
+    def _arguments_from(
+        cls, checkpoint: Mapping[str, Any], given: dict[str, Any]
+    ) -> dict[str, Any]:
+        lost = set(checkpoint["relit_objects"]) - {"pretrained", "tokenizer", *given}
         if lost:
             log.warning(f"a checkpoint cannot hold {', '.join(sorted(lost))}; using the default")
         saved = {k: v for k, v in checkpoint["hyper_parameters"].items() if k not in lost}
-        module = cls._rebuilt(blueprint, **saved | kwargs)
-        restore(module, checkpoint, strict)
-        return module.to(map_location or "cpu")
+        return saved | given
 
 
 def _align(network: nn.Module) -> None:

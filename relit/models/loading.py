@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import torch
 from huggingface_hub import try_to_load_from_cache
@@ -30,6 +30,8 @@ from relit.runtime.log import log
 Pretrained = str | dict[str, Any] | PretrainedConfig | nn.Module | Path
 TokenizerSource = str | PreTrainedTokenizerBase | Path
 
+# A loaded network's attribute with the names of the weights that its files lacked.
+UNTRAINED = "_relit_untrained"
 _TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model", "*.spm")
 _LONGEST_CAUSE = 500
 
@@ -40,6 +42,8 @@ class Blueprint(TypedDict):
     config: str | None
     generation: str | None
     tokenizer: dict[str, bytes]
+    # The checkpoint holds adapters without their base, which has to be loaded again.
+    needs_base: NotRequired[bool]
 
 
 trained_source: ContextVar[Blueprint | Path | None] = ContextVar("trained_source", default=None)
@@ -134,6 +138,7 @@ def _from_pretrained(auto_class: Any, source: str) -> nn.Module:
     try:
         network, found = load_network(auto_class, source, output_loading_info=True)
         missing, body = sorted(found["missing_keys"]), f"{network.base_model_prefix}."
+        setattr(network, UNTRAINED, missing)
         if not any(name.startswith(body) for name in missing):
             held.clear()
             if missing:

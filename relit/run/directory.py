@@ -39,6 +39,7 @@ class RunDirectory:
         self.metrics = self.root / "metrics.csv"
         self.curves = self.root / "curves.png"
         self.model = self.root / "model"
+        self.adapter = self.root / "adapter"
         self.epochs = self.root / "epochs"
         self.finished_with = self.root / "run.json"
         self.progress = self.root / "progress.json"
@@ -164,6 +165,6 @@ class RunDirectory:
     def _remove_unfinished_writes(self) -> None:
         # Not the whole tree: the root may be a working directory, with other live runs beneath it.
         splits = [f"{split}{inner}" for split in ("eval", "test") for inner in ("", "/midi")]
-        for folder in (".", "checkpoints", "epochs", "images", "model", *splits):
+        for folder in (".", "checkpoints", "epochs", "images", "model", "adapter", *splits):
             for leftover in (self.root / folder).glob(atomic.PARTIAL_PATTERN):
                 atomic.remove(leftover)

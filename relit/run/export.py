@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from safetensors.torch import save_model
 from torch import nn
@@ -33,6 +33,15 @@ def export(module: nn.Module, folder: Path) -> None:
 
     require_finite(module, folder)
     replace_export(folder, write)
+
+
+def exports_adapter(module: Any) -> bool:
+    return getattr(module, "_exports_adapter", False)
+
+
+def export_adapter(module: Any, folder: Path) -> None:
+    require_finite(module, folder)
+    replace_export(folder, module._write_adapter)
 
 
 def replace_export(folder: Path, write: Callable[[Path], object]) -> None:

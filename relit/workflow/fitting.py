@@ -11,7 +11,7 @@ from relit.datamodules import BaseDataModule
 from relit.run import checkpoints, starting_over
 from relit.run.curves import draw_curves
 from relit.run.directory import RunDirectory
-from relit.run.export import export
+from relit.run.export import export, export_adapter, exports_adapter
 from relit.run.weights import load_weights
 from relit.runtime import atomic
 from relit.runtime.errors import RelitError
@@ -78,6 +78,8 @@ def fit(
         results = training_results(trainer, model, datamodule, run)
         if trainer.is_global_zero:
             export(model, run.claim(run.model))
+            if exports_adapter(model):
+                export_adapter(model, run.claim(run.adapter))
             if trainer.loggers and run.metrics.exists():
                 draw_curves(run.metrics, run.claim(run.curves))
         for prefix in scored:
@@ -111,6 +113,8 @@ def refuse_foreign_outputs(
     results_files = (run.results(prefix) for prefix in ("train", *scored))
     pictures = [run.curves] if trainer.loggers else []
     run.refuse_foreign(run.model, run.finished_with, *results_files, *pictures)
+    if exports_adapter(model):
+        run.refuse_foreign(run.adapter)
     refuse_foreign_predictions(run, model, *scored)
 
 

@@ -98,7 +98,10 @@ def run_state(folder):
         name = path.relative_to(folder).as_posix()
         if name.endswith("_results.json"):
             state[name] = _untimed(json.loads(path.read_text()))
-        elif name.split("/")[0] in ("model", "epochs", "eval", "test", "images") and path.is_file():
+        elif (
+            name.split("/")[0] in ("model", "adapter", "epochs", "eval", "test", "images")
+            and path.is_file()
+        ):
             state[name] = hashlib.sha256(path.read_bytes()).hexdigest()
         elif path.suffix == ".ckpt" and not path.name.startswith("resume-"):
             checkpoint = torch.load(path, weights_only=True)

@@ -1,0 +1,167 @@
+"""Putting peft's LoRA layers into a network, and merging them out again.
+
+They are injected in place, so the network keeps its class. What trains in full, such as a new head,
+is not wrapped as peft would wrap it, and the data can still replace or resize it.
+"""
+
+import copy
+import dataclasses
+import re
+import sys
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from relit.run import versions
+from relit.runtime.errors import RelitError
+
+# They say where a config has been, and nothing about what it computes.
+_INCIDENTAL = (
+    "peft_version",
+    "base_model_name_or_path",
+    "revision",
+    "inference_mode",
+    "auto_mapping",
+)
+# The other starts change the base, which would then be neither on disk nor in the checkpoint.
+_PLAIN_STARTS = (True, False, "gaussian", "orthogonal")
+
+
+def import_peft() -> Any:
+    try:
+        import peft
+    except ImportError:
+        raise RelitError('lora needs peft: install relit with the extra, as in ".[lora]"') from None
+    return peft
+
+
+def lora_config(settings: Mapping[str, Any]) -> Any:
+    kind = import_peft().LoraConfig
+    known = [field.name for field in dataclasses.fields(kind) if field.init]
+    if unknown := [name for name in settings if name not in known]:
+        raise RelitError(
+            f"lora has no setting {unknown[0]!r}; it takes those of peft's LoraConfig, such as r, "
+            "lora_alpha, lora_dropout and target_modules"
+        )
+    if settings.get("init_lora_weights", True) not in _PLAIN_STARTS:
+        raise RelitError(
+            f"lora's init_lora_weights {settings['init_lora_weights']!r} changes the base or needs "
+            "data; make the PeftModel yourself, and give it as `pretrained`"
+        )
+    try:
+        return kind(**copy.deepcopy(dict(settings)))
+    except (TypeError, ValueError) as error:
+        raise RelitError(f"lora: {error}") from error
+
+
+def add_adapters(network: Any, settings: Mapping[str, Any], new: Collection[nn.Parameter]) -> None:
+    """Freeze all but the adapters, a classifier's head, `modules_to_save` and the `new` weights."""
+    if adapter_layers(network):
+        raise RelitError("the network has adapters already, so leave out `lora`")
+    if not isinstance(network, PreTrainedModel):
+        raise RelitError(f"lora needs a transformers network, not a {type(network).__name__}")
+    config = lora_config(settings)
+    trained = {*new, *_head(network), *_named_weights(network, config.modules_to_save or ())}
+    whole = [name for name, part in network.named_modules() if trained & _own_weights(part)]
+    excluded = config.exclude_modules or ()
+    patterns = [excluded] if isinstance(excluded, str) else [_ending(one) for one in excluded]
+    config.exclude_modules = "|".join([*patterns, *map(re.escape, whole)]) or None
+    config.modules_to_save = config.task_type = None
+    # GPT-2 stores its weights transposed. peft corrects this setting, but with a warning.
+    config.fan_in_fan_out |= any(type(part).__name__ == "Conv1D" for part in network.modules())
+    try:
+        import_peft().inject_adapter_in_model(config, network)
+    except (TypeError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        raise RelitError(f"lora does not fit {type(network).__name__}: {cause}") from error
+    for weight in trained:
+        weight.requires_grad_(True)
+    _refuse_tied_targets(network)
+
+
+def adapter_layers(network: nn.Module) -> dict[str, Any]:
+    # Whoever made such a layer has imported peft.
+    kind = getattr(sys.modules.get("peft.tuners.tuners_utils"), "BaseTunerLayer", ())
+    return {name: layer for name, layer in network.named_modules() if isinstance(layer, kind)}
+
+
+def adapter_settings(network: Any) -> dict[str, Any]:
+    """What the network's adapters were made with, however they were added, less peft's defaults."""
+    described = {}
+    for name, config in getattr(network, "peft_config", {}).items():
+        defaults = {field.name: field.default for field in dataclasses.fields(config)}
+        described[name] = {
+            key: versions.plain(sorted(value) if isinstance(value, set) else value)
+            for key, value in config.to_dict().items()
+            if key not in _INCIDENTAL and value not in (defaults.get(key), None, {})
+        }
+    return described
+
+
+def needs_merging(network: Any) -> bool:
+    """A PeftModel, and a network given adapters by transformers, save the adapters themselves."""
+    saves_its_own = getattr(network, "_hf_peft_config_loaded", False)
+    is_plain = isinstance(network, PreTrainedModel) and not saves_its_own
+    return is_plain and bool(adapter_layers(network))
+
+
+def merged(network: Any) -> Any:
+    """A copy on the CPU, in float32, with each adapter added into its layer."""
+    _refuse_tied_targets(network)
+    copies = {
+        id(weight): nn.Parameter(weight.detach().cpu().float().clone(), requires_grad=False)
+        for weight in network.parameters()
+    }
+    result = copy.deepcopy(network, copies).cpu()
+    for name, layer in adapter_layers(result).items():
+        if not name.endswith("base_layer"):  # The outermost of nested adapters stands for all.
+            inner = layer
+            while inner is not layer.get_base_layer():
+                inner.merge(safe_merge=True)
+                inner = inner.base_layer
+            result.set_submodule(name, inner)
+    if unmerged := [name for name in result.state_dict() if "original_module" in name]:
+        raise RelitError(
+            f"cannot export {unmerged[0]}: for modules_to_save use the `lora` option, or "
+            "get_peft_model in place of inject_adapter_in_model"
+        )
+    vars(result).pop("peft_config", None)
+    return result
+
+
+def _refuse_tied_targets(network: nn.Module) -> None:
+    uses = Counter(weight for _, weight in network.named_parameters(remove_duplicate=False))
+    for name, layer in adapter_layers(network).items():
+        if uses[getattr(layer.get_base_layer(), "weight", None)] > 1:
+            raise RelitError(
+                f"{name} shares its weight with another layer, so an adapter on it cannot be "
+                "merged; list it in modules_to_save instead"
+            )
+
+
+def _head(network: Any) -> set[nn.Parameter]:
+    if network.get_output_embeddings() is not None:  # A language model's head is part of its base.
+        return set()
+    return set(network.parameters()) - set(network.base_model.parameters())
+
+
+def _named_weights(network: nn.Module, endings: Collection[str]) -> set[nn.Parameter]:
+    weights: set[nn.Parameter] = set()
+    for ending in endings:
+        parts = [m for name, m in network.named_modules() if re.fullmatch(_ending(ending), name)]
+        # peft lists both of these for every classifier, whichever it has.
+        if not parts and ending not in ("classifier", "score"):
+            raise RelitError(f"lora's modules_to_save names {ending!r}, which the network lacks")
+        weights |= {weight for part in parts for weight in part.parameters()}
+    return weights
+
+
+def _own_weights(module: nn.Module) -> set[nn.Parameter]:
+    return set(module.parameters(recurse=False))
+
+
+def _ending(name: str) -> str:
+    return rf"(.*\.)?{re.escape(name)}"

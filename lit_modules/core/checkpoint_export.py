@@ -160,9 +160,10 @@ def _export_network(checkpoint: dict[str, Any], weights: dict[str, Tensor], fold
 
 def _network(config: PretrainedConfig, weights: dict[str, Tensor], name: str | None) -> Any:
     """The first of the known classes that has exactly these weights, if any does."""
-    kinds = [getattr(transformers, name, None)] if name else []
+    kinds: list[Any] = [getattr(transformers, name, None)] if name else []
     kinds += [heads[type(config)] for heads in _EARLIER_HEADS if type(config) in heads]
-    for kind in (*kinds, PixelMAE, PixelClassifier, PixelLM):
+    kinds += [PixelMAE, PixelClassifier, PixelLM]
+    for kind in kinds:
         is_network = isinstance(kind, type) and issubclass(kind, PreTrainedModel)
         if is_network and isinstance(config, kind.config_class):
             with refusing_hub_kernels(), torch.device("meta"):

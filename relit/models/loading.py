@@ -9,7 +9,6 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
@@ -44,19 +43,6 @@ class Blueprint(TypedDict):
     tokenizer: dict[str, bytes]
     # The checkpoint holds adapters without their base, which has to be loaded again.
     needs_base: NotRequired[bool]
-
-
-trained_source: ContextVar[Blueprint | Path | None] = ContextVar("trained_source", default=None)
-
-
-@contextmanager
-def rebuilding(source: Blueprint | Path | None) -> Iterator[None]:
-    """Modules made in here skip their base weights, for a checkpoint's or an export's."""
-    token = trained_source.set(source)
-    try:
-        yield
-    finally:
-        trained_source.reset(token)
 
 
 @contextmanager

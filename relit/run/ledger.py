@@ -47,8 +47,9 @@ class Ledger:
         """Call it before the files are written, so that a kill leaves none unlisted."""
         # Each name starts its line, which ends any line that a full disk cut short.
         lines = "".join(f"\n{quote(name, errors='surrogateescape')}" for name in sorted(names))
+        if not self.path.exists():  # Half of a first list would disown the rest of an older run.
+            return atomic.write_text(self.path, lines)
         with atomic.naming(self.path):
-            self.folder.mkdir(parents=True, exist_ok=True)
             with self.path.open("a", encoding="ascii") as file:
                 file.write(lines)
             atomic.sync(self.path)

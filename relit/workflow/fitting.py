@@ -57,6 +57,8 @@ def fit(
     run = RunDirectory(trainer.default_root_dir)
     description = describe(trainer, model, datamodule, load_best)
     scored = scored_splits(trainer, model, datamodule)
+    if start_over and trainer.global_step:
+        raise RelitError("start_over needs a new Trainer and a new module, as these have trained")
     start_over = start_over and starting_over.is_due(run)
     if start_over and trainer.is_global_zero:
         inputs = {"ckpt_path": ckpt_path, "pretrained": model.hparams.get("pretrained")}

@@ -14,7 +14,9 @@ import torch
 from lightning import Callback
 
 from relit.lit_modules import QAModule
+from relit.lit_modules.core.continuation import Continuation, output_files
 from relit.runtime import atomic
+from relit.tasks.midi import MidiCodec
 from tests.support import processes, tiny_qa
 
 pytestmark = pytest.mark.slow
@@ -129,6 +131,15 @@ def test_a_name_that_is_not_utf_8_is_read_or_named_before_training(tmp_path):
         *config, f"--data.test={path}"
     )
     assert "finished;" in processes.relit("fit", *config, f"--data.test={tmp_path / 'data'}")
+
+
+def test_the_continuations_of_a_midi_file_with_the_longest_name_can_be_written(tmp_path):
+    piece = Continuation([2], seed=0, name=f"{'é' * 125}.mid")
+    files = output_files([piece], MidiCodec({}).tokenizer())
+    for name in files.keys() - {"predictions.jsonl"}:
+        atomic.write_bytes(tmp_path / name, files[name])
+    endings = {path.name.rpartition("é")[2] for path in (tmp_path / "midi").iterdir()}
+    assert endings == {"-prompt.mid", "-continuation.mid", "-both.mid"}
 
 
 def test_a_name_of_the_greatest_length_can_be_written(tmp_path):

@@ -3,12 +3,14 @@
 import json
 import os
 import stat
+import subprocess
+import sys
 
 import pytest
 import torch
 from lightning import seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 import relit
 from relit import RelitError
@@ -16,6 +18,7 @@ from relit.callbacks import EpochWeights, Requeue
 from relit.datamodules import BaseDataModule
 from relit.run.export import export
 from relit.run.ledger import LEDGER_FILE
+from tests.conftest import ROOT
 from tests.support import processes, tiny_qa
 from tests.support.own_module import Noisy, Regressor
 from tests.support.resuming import SignalAt, run_state
@@ -196,6 +199,34 @@ def test_the_flag_starts_another_model_over_on_two_ranks_and_is_not_stored(tmp_p
     for folder, size in ((run, 24), (run / "previous-1", 16)):
         assert json.loads((folder / "model/config.json").read_text())["hidden_size"] == size
     assert "start_over" not in (run / "config.yaml").read_text()
+
+
+@pytest.mark.slow
+def test_the_ranks_that_lightning_launches_do_not_start_over_again(tmp_path):
+    config, run = tiny_qa.write_config(tmp_path, trainer={"max_steps": 1}), tmp_path / "run"
+    processes.relit("fit", *config)
+    command = [sys.executable, "-m", "relit", "fit", *config, "--trainer.devices=2", "--start_over"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run(command, env=environment, cwd=ROOT, check=True, timeout=600)
+    assert [path.name for path in run.glob("previous-*")] == ["previous-1"]
+    for folder, samples in ((run, 8), (run / "previous-1", 4)):
+        assert json.loads((folder / "all_results.json").read_text())["train_samples"] == samples
+
+
+def test_starting_over_begins_a_new_tensorboard_curve(tmp_path):
+    for _ in range(2):
+        logger = TensorBoardLogger(".", name="tensorboard", version="")
+        stop(tmp_path, 1, logger=logger, start_over=True)
+    for folder in (tmp_path, tmp_path / "previous-1"):
+        assert len(list(folder.glob("tensorboard/events.*"))) == 1
+
+
+def test_a_trainer_that_has_trained_cannot_start_over(tmp_path):
+    given = parts(tmp_path)
+    relit.fit(*given)
+    with pytest.raises(RelitError, match="needs a new Trainer and a new module"):
+        relit.fit(*given, start_over=True)
+    assert (tmp_path / "all_results.json").exists()
 
 
 # Variables in a folder's name.

@@ -140,7 +140,7 @@ def _streamed(
             if task.parse is None:
                 yield [record for _, record in some if not isinstance(record, BadRecord)]
                 continue
-            rows = []
+            rows: list[Row] = []
             for outcome in checked(some, task.parser(split), None, task.group_field):
                 if isinstance(outcome, dict):
                     rows.append(with_number(outcome, task.unique_field, len(rows)))

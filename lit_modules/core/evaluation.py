@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from io import IOBase
+from io import BufferedIOBase
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -117,7 +117,7 @@ def _in_input_order(by_rank: list[list[tuple[int, Any]]]) -> list[Any]:
 
 def write_file(path: Path, content: Any) -> None:
     """Write one of a summary's `files`."""
-    if isinstance(content, IOBase):
+    if isinstance(content, BufferedIOBase):
         with content, atomic.replacing(path) as partial, partial.open("wb") as file:
             content.seek(0)
             shutil.copyfileobj(content, file)

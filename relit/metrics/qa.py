@@ -81,7 +81,7 @@ class QAMetric(Metric):
             for prediction, answers in zip(predictions, references, strict=True)
         ]
         by_odds = sorted(zip(null_odds, gains, strict=True), key=lambda pair: pair[0])
-        results = {}
+        results: dict[str, float] = {}
         for column, name in enumerate(("best_exact_match", "best_f1")):
             score = best = float(sum(not len(answers) for answers in references))
             threshold = 0.0

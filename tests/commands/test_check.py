@@ -19,6 +19,7 @@ from relit.workflow.check import command
 from tests.conftest import ROOT
 from tests.support import processes, tiny_classifier, tiny_qa, tiny_seq2seq
 from tests.support.own_module import Noisy
+from tests.support.small_recipes import RECIPES, small_recipe
 from tests.support.tiny_qa import questions, write_jsonl
 
 pytestmark = pytest.mark.filterwarnings("ignore:LightningCLI's args parameter")
@@ -173,6 +174,15 @@ def test_text_that_does_not_fit_its_picture_is_reported(check, tmp_path):
     report, refusal = check(*config_of(tmp_path, model, data))
     assert refusal is None and "of 2 examples drawn, texts that did not fit the image" in report
     assert Path(re.search("drawn in (.*)", report)[1]).read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RECIPES)
+def test_every_recipe_passes(check, tmp_path, name):
+    config = small_recipe(name, tmp_path)
+    report, refusal = check("--config", config, f"--trainer.default_root_dir={tmp_path / 'run'}")
+    assert refusal is None and "would refuse" not in report
+    assert report.count("; bad: 0") == len(re.findall("example 1|are drawn in", report)) == 4
 
 
 @dataclass(kw_only=True, eq=False)

@@ -83,14 +83,16 @@ def test_prediction_keeps_under_5_kb_a_question(pretrained, tmp_path):
 
     def peak(count):
         records = [r | {"context": "red stone " * 300} for r in tiny_qa.questions(count)]
-        trainer = quiet_trainer(default_root_dir=tmp_path, callbacks=[Weigh()])
+        trainer = quiet_trainer(Weigh(), default_root_dir=tmp_path)
         data = QADataModule(predict=records, batch_size=32)
         trainer.predict(module, data, return_predictions=False)
         return held[-1]
 
     module = QAModule(pretrained)
     peak(16)
-    assert (peak(176) - peak(48)) / 128 < 5000
+    each = (peak(176) - peak(48)) / 128
+    print(f"{each:.0f} bytes a question")
+    assert each < 5000
 
 
 def test_an_export_keeps_the_tasks_options(pretrained, tmp_path):

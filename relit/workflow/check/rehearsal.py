@@ -99,7 +99,7 @@ def rehearse(
         per_epoch,
         min(limits["max_steps"], per_epoch * limits["max_epochs"]),
         size and size * unshared * accumulate,
-        resumed and _compare_with_checkpoint(resumed, run, trainer, settings),
+        None if resumed is None else _compare_with_checkpoint(resumed, run, trainer, settings),
         finished,
     )
 
@@ -110,7 +110,8 @@ def _check_folder(
     """Refuse a folder that holds someone's files or another run. True if the run is finished."""
     run.refuse_foreign_run()
     # The stand-in's device and precision say nothing about the job's.
-    description = describe(trainer, model, data, load_best) | {"conditions": {}}
+    description = describe(trainer, model, data, load_best)
+    description["conditions"] = {}
     if unshared > 1:
         description["batches"] = {}
     if is_finished(run, description, model, data):

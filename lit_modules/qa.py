@@ -120,7 +120,7 @@ class QAModule(BaseModule):
         self._scorer = qa_metric(self.language, self.unanswerable)
         self._script_warned = False
         self._metrics = {"": self._scorer, **(metrics or {})}
-        self._postprocess = postprocess or partial(best_answer, **options)
+        self._postprocess: Callable[..., Answer] = postprocess or partial(best_answer, **options)
 
     def answer(self, question: str, context: str) -> str:
         """The span of `context` that answers `question`, or "" if there is none.

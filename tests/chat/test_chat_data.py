@@ -169,10 +169,15 @@ def test_each_kind_of_record_loaded_and_streamed(tmp_path, suffix, streaming):
     assert texts == [BOTH, f"{FIRST}⟦A1<end>⟧", f"{FIRST}⟦[1, 2]<end>⟧"]
 
 
-def test_a_table_with_other_column_names(tmp_path):
-    (tmp_path / "chats.csv").write_text("question,answer\nQ1,A1\n")
-    columns = {"prompt": "question", "completion": "answer"}
+def test_a_table_with_alpacas_columns(tmp_path):
+    (tmp_path / "chats.csv").write_text("instruction,input,output\nQ1,,A1\n")
+    columns = {"prompt": ["instruction", "input"], "completion": "output"}
     assert shown(tmp_path / "chats.csv", columns=columns) == [f"{FIRST}⟦A1<end>⟧"]
+
+
+def test_bad_records_can_be_skipped():
+    records = [*chat(turns("Q", "")), *chat(turns("Q", "A<end>")), *chat(TWO) * 98]
+    assert shown(records, bad_records="skip") == [BOTH] * 8
 
 
 def test_answers_in_a_prompt_or_of_weight_zero_are_context():

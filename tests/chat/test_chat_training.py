@@ -120,6 +120,14 @@ def test_a_resume_refuses_another_template(tmp_path):
         fit(2)
 
 
+def test_an_added_token_can_end_a_turn(tmp_path):
+    module = tiny.module(template=None, added_tokens=["[over]"])
+    data = ChatDataModule(RECORDS, chat_template=tiny.PLAIN.replace("<end>", "[over]"))
+    assert data.show_batch(module)[0]["text"].endswith("[over]⟧")
+    trainer(tmp_path, max_steps=1).fit(module, data)
+    assert module.model.generation_config.eos_token_id == [0, tiny.VOCABULARY]
+
+
 def test_named_templates_survive_the_export(tmp_path):
     templates = {"default": tiny.PLAIN, "tool_use": tiny.TOOLS}
     data = ChatDataModule([RECORDS[0] | {"tools": [{"name": "add"}]}, RECORDS[1]])

@@ -75,7 +75,7 @@ def labels_of(
     if data.train is not None and (fitting or own is None) and not data.regression:
         names = [renamed(name.strip()) for name in data._class_names("label")]
         if names and not _go_by_number(
-            names, data.classes, words, own and own.classes, _classes_so_far(data)
+            names, data.classes, words, own.classes if own else None, _classes_so_far(data)
         ):
             keeps_own = own is not None and set(names) <= set(own.classes or ())
             classes = data.classes or (own.classes if own and keeps_own else names)

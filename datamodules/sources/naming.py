@@ -114,6 +114,7 @@ class Naming:
 
     def _renamed(self, raw: Any) -> dict[str, Any]:
         fields = self.options.fields
+        record: dict[str, Any]
         if self._numbered and isinstance(raw, list | tuple):
             raw = dict(enumerate(raw))
         if isinstance(raw, str) and "text" in fields:

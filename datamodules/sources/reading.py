@@ -47,6 +47,7 @@ def read_source(source: Source, options: ReadOptions, name: str) -> Records:
             and chooses a hub data set's split.
     """
     naming = Naming(options)
+    path: str | None
     for piece in find_pieces(source, options, name):
         if isinstance(piece, str):
             path, records = piece, read_file(piece, options)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from itertools import chain, islice, repeat, tee
+from typing import Any
 
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
@@ -152,7 +153,7 @@ def _find_header(
     path: str, head: list[str], expected: set[str], options: ReadOptions
 ) -> tuple[str, int]:
     """Return the delimiter and the number of lines above the header."""
-    quoting = csv.QUOTE_NONE if options.quoting == "none" else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_NONE if options.quoting == "none" else csv.QUOTE_MINIMAL
     most, best = 0, None
     # The first delimiter wins a tie, as in a table of one column.
     for delimiter in "\t,;|" if format_suffix(path) == ".tsv" else ",;\t|":

@@ -2,7 +2,8 @@
 
 python benchmarks/speed.py DATA [WORK ...] [--rounds 3] [--batches 4] [--bf16]
 
-DATA holds squad/, wmt14/, wikitext2/ and photos/, as speed_works.py reads them.
+DATA holds squad/, wmt14/, wikitext2/ and photos/, as speed_works.py reads them. The work
+chat-lora needs `pip install trl`.
 """
 
 import argparse
@@ -65,22 +66,27 @@ class TimeRelit(Stopwatch, lightning.Callback):
 def run_trainer(work, folder, bf16):
     """Give seconds, peak memory, and for an evaluation the texts."""
     watch = TimeTrainer()
-    arguments = hf.Seq2SeqTrainingArguments(
-        folder,
+    options = dict(  # noqa: C408
+        output_dir=folder,
         per_device_train_batch_size=work.batch_size,
         per_device_eval_batch_size=work.batch_size,
         num_train_epochs=1,
         optim="adamw_torch_fused",
         train_sampling_strategy="sequential",
-        predict_with_generate=bool(work.generation),
         bf16=bf16,
         use_cpu=not torch.cuda.is_available(),
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
     )
-    kind = hf.Seq2SeqTrainer if work.generation else hf.Trainer
-    trainer = kind(work.model(), arguments, work.collator, work.examples, callbacks=[watch])
+    if work.lora:
+        trainer = sft_trainer(work, options, watch)
+    else:
+        kind = hf.Seq2SeqTrainer if work.generation else hf.Trainer
+        arguments = hf.Seq2SeqTrainingArguments(
+            predict_with_generate=bool(work.generation), **options
+        )
+        trainer = kind(work.model(), arguments, work.collator, work.examples, callbacks=[watch])
     trainer.remove_callback(hf.PrinterCallback)
     if work.decode is None:
         trainer.train()
@@ -89,6 +95,20 @@ def run_trainer(work, folder, bf16):
     texts = work.decode(trainer.predict(work.examples, **work.generation).predictions)
     watch.stop()
     return watch.seconds, watch.peak_gib, texts
+
+
+def sft_trainer(work, options, watch):
+    import datasets
+    import peft
+    import trl
+
+    return trl.SFTTrainer(
+        work.model(),
+        trl.SFTConfig(gradient_checkpointing=False, max_length=None, **options),
+        train_dataset=datasets.Dataset.from_list(work.examples),
+        peft_config=peft.LoraConfig(task_type="CAUSAL_LM", **work.lora),
+        callbacks=[watch],
+    )
 
 
 def run_relit(work, folder, bf16):
@@ -141,7 +161,7 @@ def describe(options, name):
     """The number of timed examples, and their useful FLOPs."""
     work = load(options, name)
     examples = list(work.examples)[0 if work.decode else work.batch_size :]
-    if work.generation:
+    if work.generation or work.lora:
         return len(examples), None
     model = work.model()
     model.set_attn_implementation("eager")  # The counter does not see into the fused kernel.

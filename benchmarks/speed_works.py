@@ -13,7 +13,13 @@ import torch
 import transformers as hf
 from PIL import Image
 
-from relit.datamodules import CausalLMDataModule, ImageDataModule, QADataModule, Seq2SeqDataModule
+from relit.datamodules import (
+    CausalLMDataModule,
+    ChatDataModule,
+    ImageDataModule,
+    QADataModule,
+    Seq2SeqDataModule,
+)
 from relit.lit_modules import CausalLMModule, PixelMAEModule, QAModule, Seq2SeqModule
 
 PREFIX = "translate English to German: "
@@ -34,6 +40,8 @@ class Work:
     # For evaluation: from Trainer's predictions to a text for each record.
     decode: Callable | None = None
     generation: dict = field(default_factory=dict)
+    # With these adapters, TRL's SFTTrainer is the Trainer.
+    lora: dict | None = None
 
 
 def sample(records, examples, batch_size, batches, order):
@@ -156,6 +164,34 @@ def causal_lm(data: Path, batches: int) -> Work:
     )
 
 
+def chat_lora(data: Path, batches: int) -> Work:
+    """A paragraph's questions are the turns of a conversation, and only the answers are scored."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    lora = {"r": 16, "lora_alpha": 32, "lora_dropout": 0.05, "target_modules": "all-linear"}
+    tokenizer = hf.AutoTokenizer.from_pretrained(name)
+    squad = json.loads((data / "squad/dev-v1.1.rebuilt.json").read_text(encoding="utf-8"))
+    records, examples = [], []
+    for paragraph in [p for article in squad["data"] for p in article["paragraphs"]][::8]:
+        messages, labels = [], []
+        for qa in paragraph["qas"]:
+            opening = "" if messages else f"{paragraph['context']}\n\n"
+            messages.append({"role": "user", "content": opening + qa["question"]})
+            prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids
+            messages.append({"role": "assistant", "content": qa["answers"][0]["text"]})
+            ids = tokenizer.apply_chat_template(messages).input_ids
+            # The template puts a newline after the end-of-turn token.
+            labels += [-100] * (len(prompt) - len(labels)) + ids[len(prompt) : -1] + [-100]
+        records.append({"messages": messages})
+        examples.append({"input_ids": ids, "labels": labels})
+    return Work(
+        *sample(records, examples, 4, batches, "random"),
+        module=lambda: CausalLMModule(name, lora=lora),
+        datamodule=ChatDataModule,
+        model=lambda: hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
+        lora=lora,
+    )
+
+
 class Photos:
     """Decoded as they are asked for, as relit's are. Resizing stands in for a random crop."""
 
@@ -194,4 +230,5 @@ WORKS = {
     "generate": partial(translation, order="file"),
     "photo-mae": photo_mae,
     "causal-lm": causal_lm,
+    "chat-lora": chat_lora,
 }

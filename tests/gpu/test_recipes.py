@@ -85,6 +85,7 @@ def life(request, on_card, tmp_path_factory):
     needed = ["jsonargparse"]
     needed += ["uharfbuzz"] * ("Screenshot" in RECIPES[name]["data"]["class_path"])
     needed += ["rouge_score"] * (name == "summarization") + ["miditok"] * (name == "music")
+    needed += ["peft"] * name.endswith("lora")
     for package in needed:
         require(find_spec(package), f"{package} is not installed")
     if precision == "bf16-mixed" and not card.IS_RECENT:

@@ -21,6 +21,9 @@ from tests.support import tiny_chat, tiny_pixels, tiny_qa, tiny_seq2seq
 RECIPES = {
     path.stem: yaml.safe_load(path.read_text()) for path in sorted(ROOT.glob("configs/*.yaml"))
 }
+_LORA = yaml.safe_load((ROOT / "configs/overlays/lora.yaml").read_text())["model"]["init_args"]
+RECIPES["chat-with-lora"] = json.loads(json.dumps(RECIPES["chat"]))
+RECIPES["chat-with-lora"]["model"]["init_args"] |= _LORA | {"activation_checkpointing": True}
 # Large initial weights, so that the loss depends clearly on the context.
 _SIZES = tiny_pixels.SIZES | {"initializer_range": 0.2}
 _BYTES = {"vocab_size": 260, "pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2}

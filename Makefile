@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 OLDEST := $(VENV)/oldest
 GPU_PYTHON ?= $(BIN)/python
 
-.PHONY: demo demo-qa test test-quick test-oldest test-gpu lint
+.PHONY: demo demo-qa test test-all test-quick test-oldest test-gpu lint
 
 demo: $(VENV)/.installed
 	$(BIN)/relit fit --config configs/pixel-demo.yaml
@@ -14,7 +14,11 @@ demo-qa: $(VENV)/.installed
 	$(BIN)/relit fit --config configs/qa-demo.yaml
 
 test: $(VENV)/.installed
-	$(BIN)/pytest -n 2 --dist loadfile -m "not gpu"
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow or promise"
+
+# The rest, but for the tests of test-gpu.
+test-all: $(VENV)/.installed
+	$(BIN)/pytest -n 2 --dist loadfile -m "slow and not promise and not gpu"
 
 test-quick: $(VENV)/.installed
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"

@@ -119,7 +119,7 @@ class TaskDataModule(BaseDataModule):
         """Work on one example in a worker. `rng` is new each epoch, and fixed in evaluation."""
         return example
 
-    def collate_examples(self, examples: list[Any], split: str) -> dict[str, Any]:
+    def collate_examples(self, examples: list[Any], split: str) -> Any:
         """Make a batch, which is a dict.
 
         By default numbers become tensors, lists of them are padded on the right (`labels` with

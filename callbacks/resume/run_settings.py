@@ -22,7 +22,8 @@ from . import lightning_state
 def model_settings(module: LightningModule) -> dict[str, Any]:
     free = (*getattr(module, "_free_on_resume", ()), "_instantiator")
     hyperparameters = {name: value for name, value in module.hparams.items() if name not in free}
-    if adapters := getattr(module, "_settings_of_adapters", dict)():
+    adapters: dict[str, Any] = getattr(module, "_settings_of_adapters", dict)()
+    if adapters:
         hyperparameters["adapters"] = adapters
     return {"class": type(module).__qualname__, **versions.plain(hyperparameters)}
 

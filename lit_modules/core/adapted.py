@@ -131,7 +131,7 @@ class AdaptedModule(PretrainedModule):
 
     # Checkpoints and exports.
 
-    def state_dict(self, *args: Any, prefix: str = "", **kwargs: Any) -> Any:  # type: ignore[override]
+    def state_dict(self, *args: Any, prefix: str = "", **kwargs: Any) -> Any:
         state = super().state_dict(*args, prefix=prefix, **kwargs)
         for name in self._base_weights():
             del state[f"{prefix}model.{name}"]

@@ -125,7 +125,7 @@ def _adapted_module(path: Path, checkpoint: dict[str, Any]) -> nn.Module:
     kind = getattr(transformers, name, None)
     if base["source"] is None or not (isinstance(kind, type) and issubclass(kind, PreTrainedModel)):
         raise RelitError(f"{path} holds only adapters, and their base cannot be loaded from it")
-    config = loading.config_from_json(checkpoint["relit_blueprint"]["config"])
+    config: Any = loading.config_from_json(checkpoint["relit_blueprint"]["config"])
     bare = sys.modules["relit.lit_modules"].BaseModule(lora=base["lora"])
     classes = [config.id2label[index] for index in range(config.num_labels)]
     is_classifier = name.endswith("Classification") and len(classes) > 1

@@ -94,8 +94,7 @@ class Classifier(BaseModule):
         return None if stored is None else LabelSet(**stored)
 
     def _meet_data(self, info: DataInfo) -> None:
-        own = self._label_set()
-        if change := _class_change(own and own.stored(), info.task.get("label_set")):
+        if change := _class_change(self._decided("label_set"), info.task.get("label_set")):
             if self._trainer is not None and self._trainer.state.fn not in ("fit", None):
                 raise RelitError(f"{change}; leave out `classes` and `regression`, or fit it first")
             log.warning(f"{change}, so its output layer starts anew")

@@ -240,14 +240,14 @@ class PretrainedModule(LightningModule):
             destination._metadata[prefix[:-1]][versions.DATA_KEY] = [self._decisions.copy(), built]
 
     def _load_from_state_dict(
-        self, state_dict: Any, prefix: str, metadata: Any, *args: Any, **kwargs: Any
+        self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any, **kwargs: Any
     ) -> None:
-        saved, files = metadata.get(versions.DATA_KEY, ({}, {}))
+        saved, files = local_metadata.get(versions.DATA_KEY, ({}, {}))
         if (old := state_dict.pop(prefix + versions.OLD_VOCABULARY, None)) is not None:
             files = {k: v.encode() for k, v in json.loads(old.cpu().numpy().tobytes()).items()}
         if self._from_data is None or files:
             self._restore(saved if self._from_data is None else {}, files)
-        super()._load_from_state_dict(state_dict, prefix, metadata, *args, **kwargs)
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **kwargs)
 
     def _write_export(self, folder: Path) -> None:
         self._store_task_options()

@@ -75,7 +75,7 @@ def _message(turn: Any) -> Message:
         raise RelitError("the assistant's answer is empty")
     if message.get("weight", 1) not in (0, 1):
         raise RelitError(f"its weight must be 0 or 1, not {message['weight']!r:.40}")
-    return message | {"role": role, "content": content}
+    return {str(key): value for key, value in message.items()} | {"role": role, "content": content}
 
 
 def _text(content: Any) -> str:

@@ -175,6 +175,7 @@ def test_a_mistake_gets_one_line_before_training(argument, code, message, tmp_pa
     assert not (tmp_path / "run/metrics.csv").exists()
 
 
+@pytest.mark.promise
 def test_a_bad_record_gets_one_line_on_two_ranks_too(tmp_path):
     config = tiny_qa.write_config(tmp_path)
     tiny_qa.write_jsonl(tmp_path / "test.jsonl", tiny_qa.questions(1) * 2)

@@ -88,6 +88,7 @@ def on_two_ranks(cases):
 
 
 @pytest.mark.slow
+@pytest.mark.promise
 def test_gradients_on_two_ranks_equal_one_window_at_a_time():
     # The last step has 5 examples; 1, which leaves a rank idle; or 7, idle in its second half.
     cases = [(kind, 29) for kind in ARCHITECTURES] + [("bert", 25), ("bert", 31)]

@@ -72,7 +72,8 @@ def one_step_and_a_test(bert, root, streaming):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "streaming"), [(1, False), (1, True), pytest.param(2, False, marks=pytest.mark.slow)]
+    ("ranks", "streaming"),
+    [(1, False), (1, True), pytest.param(2, False, marks=[pytest.mark.slow, pytest.mark.promise])],
 )
 def test_gradients_and_scores_are_exact_and_no_padding_is_run(bert, tmp_path, ranks, streaming):
     arguments = (one_step_and_a_test, bert, tmp_path, streaming)
@@ -89,9 +90,11 @@ def test_gradients_and_scores_are_exact_and_no_padding_is_run(bert, tmp_path, ra
         assert scores["test_loss"] == pytest.approx(loss)
         assert scores["test_accuracy"] == pytest.approx(100 * sum(right) / len(right))
     assert predictions(tmp_path / "test") == said
-    if ranks == 1:
-        ids = tiny_qa.tokenizer()([one["words"] for one in held_out], is_split_into_words=True)
-        assert sum(shape.numel() for shape in outcomes[0][2]) == sum(map(len, ids["input_ids"]))
+    ids = tiny_qa.tokenizer()([one["words"] for one in held_out], is_split_into_words=True)
+    lengths = list(map(len, ids["input_ids"]))
+    # The second rank is left with no example for its last batch, and runs the first as a filler.
+    embedded = sum(shape.numel() for _, _, shapes in outcomes for shape in shapes)
+    assert embedded == sum(lengths) + (ranks - 1) * lengths[0]
 
 
 @pytest.mark.parametrize("streaming", [False, True])

@@ -39,6 +39,7 @@ def config(tmp_path):
     return tiny_qa.write_config(tmp_path)
 
 
+@pytest.mark.promise
 def test_sigusr1_saves_then_requeues_and_sigterm_only_saves(config, tmp_path, unbroken):
     env = fake_scontrol(tmp_path) | {"SLURM_ARRAY_JOB_ID": "40", "SLURM_ARRAY_TASK_ID": "1"}
     relit("fit", *config, signal_at(step=2), code=75, env=env)

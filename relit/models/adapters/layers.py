@@ -133,7 +133,9 @@ def merged(network: Any) -> Any:
 
 
 def _refuse_tied_targets(network: nn.Module) -> None:
-    uses = Counter(weight for _, weight in network.named_parameters(remove_duplicate=False))
+    uses: Counter[Any] = Counter(
+        weight for _, weight in network.named_parameters(remove_duplicate=False)
+    )
     for name, layer in adapter_layers(network).items():
         if uses[getattr(layer.get_base_layer(), "weight", None)] > 1:
             raise RelitError(

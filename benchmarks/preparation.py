@@ -28,7 +28,7 @@ from transformers import AutoTokenizer
 from relit.datamodules import BaseDataModule, CausalLMDataModule, Seq2SeqDataModule
 
 MEGABYTE = 10**6
-ROUNDS = 3
+ROUNDS = 1  # With more, the comparison gives their medians.
 SHARD_COUNTS = ((1000, 0), (10_000, 0), (1000, 100_000))
 ENTRY = 600  # A shard of two short rows takes about this many bytes.
 Work = Callable[[Path], object]

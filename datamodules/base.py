@@ -104,7 +104,8 @@ class BaseDataModule(LightningDataModule):
     _: KW_ONLY
     val_fraction: float = 0.0
     test_fraction: float = 0.0
-    columns: dict[str, int | str | list[int | str]] | None = None
+    # `str` comes first, or a config's quoted "0", which names a column, would become a number.
+    columns: dict[str, str | int | list[str | int]] | None = None
     quoting: Literal["csv", "none"] | None = None
     bad_records: Literal["stop", "skip"] = "stop"
     batch_size: int = 16

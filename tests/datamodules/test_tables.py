@@ -8,6 +8,7 @@ import random
 from collections import Counter
 from pathlib import Path
 
+import jsonargparse
 import pytest
 
 from relit import RelitError
@@ -120,6 +121,14 @@ def test_numbered_columns_that_cannot_be_right(caplog):
         read("a.tsv", COLA + "a\tb\tc\td\te\n", columns={"text": 3})
     read("a.tsv", "Text\tLabel\na\t1\n", columns={"text": 0})
     assert "looks like a header" in caplog.text
+
+
+def test_a_config_tells_a_column_number_from_a_name_that_is_one():
+    parser = jsonargparse.ArgumentParser()
+    parser.add_class_arguments(Seq2SeqDataModule, "data")
+    parsed = parser.parse_args(["--data.columns", '{a: 0, b: "0", c: [1, "1"]}'])
+    assert parsed.data.columns == {"a": 0, "b": "0", "c": [1, "1"]}
+    assert read("a.csv", "0,1\nred,x\n", columns={"text": "0"}) == [{"text": "red", "1": "x"}]
 
 
 def test_several_columns_are_joined_or_listed(pairs):

@@ -1,6 +1,8 @@
 """Published models on the pretend GPU, from the cache of a node that cannot reach the hub."""
 
 import socket
+import time
+from unittest import mock
 
 import pytest
 from huggingface_hub import constants
@@ -26,6 +28,8 @@ MODELS = {
 def one_step_of_each(folder):
     """By recipe: the first loss, the number of weights, and those with no usable gradient."""
     assert constants.ENDPOINT.startswith("http://127.0.0.1:") and not constants.HF_HUB_OFFLINE
+    # The client asks again for each optional file that the cache lacks, and sleeps in between.
+    mock.patch("huggingface_hub.utils._http.time", wraps=time, sleep=mock.Mock()).start()
     found = {}
     for recipe, model in MODELS.items():
         (folder / recipe).mkdir()

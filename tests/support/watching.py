@@ -22,7 +22,8 @@ class FirstStep(Callback):
         self.gradients, self.losses = {}, []
 
     def on_sanity_check_end(self, trainer, pl_module):
-        self.losses.append(float(trainer.callback_metrics["eval_loss"]))
+        if "eval_loss" in trainer.callback_metrics:  # The data may have no validation split.
+            self.losses.append(float(trainer.callback_metrics["eval_loss"]))
 
     def on_before_backward(self, trainer, pl_module, loss):
         if trainer.global_step == 0:

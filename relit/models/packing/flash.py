@@ -79,6 +79,6 @@ def _aligned(heads: Tensor, width: int) -> Tensor:
     if heads.shape[2] < width:
         heads = pad(heads, (0, width - heads.shape[2]))
     token_stride, head_stride, stride = heads.stride()
-    if stride == 1 and not (token_stride | head_stride | heads.storage_offset()) % _ALIGNMENT:
+    if stride == 1 and not (token_stride | head_stride | int(heads.storage_offset())) % _ALIGNMENT:
         return heads
     return heads.clone(memory_format=torch.contiguous_format)

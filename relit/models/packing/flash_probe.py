@@ -126,11 +126,13 @@ def _check(variant: _Variant, case: _Case) -> None:
     scale = 1.5 * variant.query_width**-0.5  # Not the default, so that ignoring it shows.
     layouts = PackedLayout(case.queries, variant.device), PackedLayout(case.keys, variant.device)
 
-    def kernel(*inputs: Tensor) -> Tensor:
+    def kernel(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         # Every call starts from the same random state, and so must drop the same weights.
         with keeping_randomness(variant.device):
             return flash.attend(
-                *inputs,
+                query,
+                key,
+                value,
                 *layouts,
                 causal=case.causal,
                 window=case.window,

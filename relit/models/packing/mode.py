@@ -48,7 +48,7 @@ def packing_mode(
                     mode = partial(packing_mode, model, layout, source)
                     _replace(undo, module, name, partial(_checkpoint_in, mode, checkpoint))
             if "has_relative_attention_bias" in attributes:
-                if not _takes_position_bias(type(module)):
+                if not _takes_position_bias(type(module).forward):
                     raise CannotPack("each of its layers builds a position bias for the whole row")
                 # Later layers are handed the first one's bias.
                 if attributes["has_relative_attention_bias"] or not attributes.get("layer_idx"):
@@ -100,8 +100,8 @@ def _parts_to_change(model: nn.Module) -> list[nn.Module]:
 
 
 @cache
-def _takes_position_bias(attention: Any) -> bool:
-    return "position_bias" in inspect.signature(attention.forward).parameters
+def _takes_position_bias(forward: Callable) -> bool:
+    return "position_bias" in inspect.signature(forward).parameters
 
 
 def _replace(undo: ExitStack, owner: object, name: str, value: object) -> None:

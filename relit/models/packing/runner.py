@@ -65,6 +65,7 @@ class Unpadded(ABC):
         return _in_order(outputs, [*chain(*groups.values())], sides[-1].lengths)
 
     def _run_together(self, sides: Sequence[PaddedRows]) -> tuple[Tensor, ...]:
+        assert self.strategy is not None
         if self.strategy == "packed":
             return self._forward_packed(sides)
         return self._run_in_groups(sides, _MAX_PADDING[self.strategy])

@@ -163,6 +163,15 @@ class UnpaddedEncoderDecoder(_UnpaddedLanguageModel):
         packing: False never packs.
     """
 
+    def __init__(self, model: nn.Module, packing: bool = True) -> None:
+        super().__init__(model, packing)
+        # transformers 5.17 does not mark UMT5's decoder as causal, so a batch with no padding would
+        # see the tokens that it is to predict.
+        for layer in model.modules():
+            if type(layer).__name__ == "UMT5LayerSelfAttention":
+                attention: Any = layer.SelfAttention
+                attention.is_causal = attention.is_decoder
+
     def __call__(
         self,
         source_ids: Tensor,

@@ -89,8 +89,7 @@ def test_a_decoder(settings, width, scored):
     ("kind", "deeper"), [("t5", "num_decoder_layers"), ("bart", "decoder_layers")]
 )
 def test_an_encoder_decoder(kind, deeper):
-    network = tiny_seq2seq.network(kind, **{deeper: 2})
-    network.set_attn_implementation("eager")
+    network = tiny_seq2seq.network(kind, attn_implementation="eager", **{deeper: 2})
     pairs = list(zip(LENGTHS, TARGETS, strict=True))
     whole = products_of(lambda: sum(network(ids(n), labels=ids(m)).loss for n, m in pairs))
     masked = attention_of(2 * 16, sum(m * m for m in TARGETS) - causal_pairs(TARGETS))

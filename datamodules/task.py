@@ -9,7 +9,6 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pyarrow as pa
 
-from relit.models.tokenizer_state import tokenizer_key
 from relit.run import versions
 from relit.runtime.errors import RelitError
 from relit.tasks.handshake import DataInfo
@@ -170,7 +169,13 @@ class TaskDataModule(BaseDataModule):
         return source_class_names(located, options, field, "train")
 
     def _configure(self) -> None:
-        self.configure_task(lambda split: self._preparation().records(split).dataset)
+        def records(split: str) -> Any:
+            prepared = self._preparation().records(split)
+            self._consulted[split] = prepared.identity
+            return prepared.dataset
+
+        self._consulted: dict[str, Any] = {}
+        self.configure_task(records)
 
     def _findings(self, records: Iterable[list[Row]], batches: Iterable[Any]) -> Iterable[str]:
         """Lines for `relit check`, from the parsed records or from a sample of the batches."""
@@ -187,6 +192,7 @@ class TaskDataModule(BaseDataModule):
         return replace(
             super()._task(),
             code_key=self._code_key(),
+            state_key=self._state_key,
             fields=tuple(self.record_fields),
             label_fields=tuple(self.label_fields),
             list_fields=tuple(self.list_fields),
@@ -206,12 +212,18 @@ class TaskDataModule(BaseDataModule):
             count=self.count_targets,
         )
 
+    def _users_classes(self) -> list[type]:
+        libraries = ("relit.", "lightning.", "builtins.", "abc.", "typing.")
+        return [c for c in type(self).__mro__ if not f"{c.__module__}.".startswith(libraries)]
+
     def _code_key(self) -> str:
         """relit's own hooks declare their settings. A user's may read anything within reach."""
-        libraries = ("relit.", "lightning.", "builtins.", "abc.", "typing.")
-        users = [c for c in type(self).__mro__ if not f"{c.__module__}.".startswith(libraries)]
-        if not users:
+        if not (classes := self._users_classes()):
             return ""
-        model = vars(self.model_info) | {"tokenizer": None}
-        tokenizer = self._tokenizer and tokenizer_key(self._tokenizer)
-        return code_key(users, (self._added_options(), model, tokenizer))
+        return code_key(classes, (self._added_options(), vars(self.model_info), self._tokenizer))
+
+    def _state_key(self) -> str:
+        """The records that `configure_task` read, and the attributes that the hooks name."""
+        sources = ("train", "val", "test", "predict", "trainer")
+        attributes = {name: value for name, value in vars(self).items() if name not in sources}
+        return code_key(self._users_classes(), self._consulted, attributes)

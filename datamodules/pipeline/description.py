@@ -78,6 +78,8 @@ class Task:
     tokenizer: Any = None
     # It is part of every cache key, and changes when a user edits the hooks.
     code_key: str = ""
+    # Examples are keyed by this too: what a user's hooks may have learnt in `configure_task`.
+    state_key: Callable[[], str] = str
     fields: tuple[str, ...] = ()
     label_fields: tuple[str, ...] = ()
     list_fields: tuple[str, ...] = ()

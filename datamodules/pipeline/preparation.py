@@ -66,6 +66,8 @@ class Preparation:
             return replace(records, identity=identity)
         tokenizer, schema = task.tokenizer, task.example_schema and task.example_schema(split)
         key = [task.name, task.code_key, split, identity, tokenizer and tokenizer_key(tokenizer)]
+        if task.code_key:  # A user's setting may hide an entry of the records' identity.
+            key += [records.identity, task.state_key()]
         if "record_id" in records.dataset.column_names:  # The identity leaves them out.
             key.append(records.dataset._fingerprint)
         label, policy = self.options.label(split), self.options.policy

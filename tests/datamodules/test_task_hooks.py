@@ -11,7 +11,7 @@ import torch
 
 from relit import RelitError
 from relit.datamodules import BaseDataModule, QADataModule, TaskDataModule
-from relit.datamodules.pipeline import checking
+from relit.datamodules.pipeline import parts
 from relit.lit_modules import QAModule
 from tests.support import tiny_qa
 from tests.support.tiny_pixels import trainer
@@ -76,6 +76,103 @@ def test_editing_a_hook_or_what_it_uses_invalidates_the_cache(
     assert run_cell(monkeypatch, tmp_path, CELL, step=1) == (115, 1)
 
 
+READER = """
+from argparse import Namespace
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+import numpy as np
+import own.numbers
+from relit.datamodules import TaskDataModule
+
+@dataclass
+class Config:
+    size: int
+    def get(self):
+        return self.size
+
+class Table:
+    def __getitem__(self, key):
+        return 1 + key
+
+class Mode(Enum):
+    ONE, TWO = 1, 2
+
+CONFIG, GET, MODE = Config(size=1), Config(1).get, Mode.ONE
+ARGS, ARRAY = Namespace(n=1), np.array([1])
+CALLS = []
+
+class Numbers(TaskDataModule):
+    record_fields = ("n",)
+
+    @cached_property
+    def lazy(self):
+        return 1 * 1
+
+    def encode_records(self, records, split, notes):
+        from late import late
+        CALLS.append(split)
+        ones = [CONFIG.size, GET(), MODE.value, ARGS.n, int(ARRAY[0]), Table()[0], self.lazy]
+        return [{"n": sum(ones) + own.numbers.early() + late() + self.seed}]
+
+    def count_targets(self, batch):
+        return {"loss": 1}
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("size=1", "size=2"),
+        ("Config(1)", "Config(2)"),
+        ("Mode.ONE", "Mode.TWO"),
+        ("n=1", "n=2"),
+        ("[1]", "[2]"),
+        ("1 + key", "2 + key"),
+        ("1 * 1", "1 * 2"),
+        ("early(): return 1", "early(): return 2"),
+        ("late(): return 1", "late(): return 2"),
+    ],
+)
+def test_the_key_follows_objects_and_modules(monkeypatch, tmp_path, old, new):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (tmp_path / "own").mkdir()
+
+    def run(edit=str, **options):
+        (tmp_path / "own/numbers.py").write_text(edit("def early(): return 1"))
+        (tmp_path / "late.py").write_text(edit("def late(): return 1"))
+        importlib.invalidate_caches()
+        try:
+            return run_cell(monkeypatch, tmp_path / "cache", edit(READER), **options)
+        finally:
+            for name in ("own", "own.numbers", "late"):
+                sys.modules.pop(name, None)
+
+    assert [run(), run()] == [(9, 1), (9, 0)]
+    assert run(lambda source: source.replace(old, new)) == (10, 1)
+    assert run(seed=5) == (14, 1)
+
+
+def test_examples_follow_what_the_training_data_decided():
+    class Indexing(TaskDataModule):
+        record_fields = ("label",)
+
+        def configure_task(self, records):
+            # The key cannot look into a library's object.
+            self.labels = pa.array(sorted(records("train")["label"]))
+
+        def encode_records(self, records, split, notes):
+            return [{"n": self.labels.to_pylist().index(one["label"])} for one in records]
+
+        def count_targets(self, batch):
+            return {"loss": 1}
+
+    for labels, expected in (("ab", 1), ("bc", 0)):
+        (batch,) = Indexing([{"label": one} for one in labels], [{"label": "b"}]).val_dataloader()
+        assert batch["n"].item() == expected
+
+
 class AsGiven(TaskDataModule):
     record_fields = ("x",)
 
@@ -85,7 +182,7 @@ class AsGiven(TaskDataModule):
 
 @pytest.mark.parametrize("streaming", [False, True])
 def test_types_are_inferred_over_all_parts(monkeypatch, streaming):
-    monkeypatch.setattr(checking, "PART_SIZE", 1)
+    monkeypatch.setattr(parts, "BLOCK_RECORDS", 1)
     records = [{"x": []}, {"x": [1, 2]}, {"x": [0.5]}]
     (batch,) = AsGiven(test=records, streaming=streaming).test_dataloader()
     assert batch["x"].tolist() == [[0, 0], [1, 2], [0.5, 0]]

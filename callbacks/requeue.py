@@ -167,7 +167,7 @@ class Requeue(Callback):
         self._reseed(trainer, "train", trainer.current_epoch, batch_idx)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        weight_swaps.reset_unsaved_buffers(trainer)
+        weight_swaps.reset_unsaved_tensors(trainer)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fitting(trainer):
@@ -187,7 +187,7 @@ class Requeue(Callback):
     # Evaluation, which a signal abandons and the next start runs again whole.
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        weight_swaps.reset_unsaved_buffers(trainer)
+        weight_swaps.reset_unsaved_tensors(trainer)
         self._validation_start = None
         interruptible = not trainer.sanity_checking
         if interruptible and self._fitting(trainer):

@@ -223,7 +223,10 @@ class RelitCLI(LightningCLI):
         if given == "best":
             return checkpoints.best_checkpoint(self._run)
         if given is None and self._run.finished and self._run.model.is_dir():
-            if self.config[self.subcommand].model.class_path.startswith("relit."):
+            model = self.config[self.subcommand].model
+            # In 16 bits, merged adapters round differently, and would change the run's scores.
+            has_lora = model.get("init_args.lora") is not None and self.subcommand != "predict"
+            if model.class_path.startswith("relit.") and not has_lora:
                 return self._run.model
             # A subclass may have adapters or weights beside `.model`, which no export rebuilds.
             return exported_checkpoint(self._run) or self._run.model

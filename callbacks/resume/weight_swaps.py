@@ -46,14 +46,15 @@ def fingerprint(module: nn.Module) -> Tensor:
     return torch.stack([norm.float().to(norms[0].device) for norm in norms] or [torch.zeros(())])
 
 
-def reset_unsaved_buffers(trainer: Trainer) -> None:
-    """Averaging wears down constants such as position ids, which no checkpoint would bring back."""
+def reset_unsaved_tensors(trainer: Trainer) -> None:
+    """Averaging wears down constants that no checkpoint holds: position ids, or a frozen base."""
     for _, average in _averagers(trainer):
         module = trainer.lightning_module
         saved = module.state_dict().keys()
-        for name, buffer in module.named_buffers():
-            if name not in saved:
-                average.get_buffer(name).copy_(buffer)
+        averaged = dict([*average.named_buffers(), *average.named_parameters()])
+        for name, tensor in [*module.named_buffers(), *module.named_parameters()]:
+            if name not in saved and not tensor.requires_grad:
+                averaged[name].detach().copy_(tensor)
 
 
 def drop_averages(trainer: Trainer) -> None:

@@ -14,11 +14,11 @@ from relit.models.adapters import layers
 from relit.models.adapters.files import (
     SavedAdapter,
     fit_vocabulary,
-    is_adapter_folder,
+    is_adapter,
     write_adapter,
 )
 from relit.models.adapters.frozen_base import FrozenBase
-from relit.run import versions
+from relit.run import revisions, versions
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
 from relit.tasks.handshake import DataInfo
@@ -35,8 +35,9 @@ class AdaptedModule(PretrainedModule):
             layers.lora_config(lora)  # A mistake in it shows before a large base is loaded.
         self._lora = None if lora is None else dict(lora)
         self._base: FrozenBase | None = None
-        # The name or folder that `pretrained` gave, if it gave one.
-        self._base_source: str | None = None
+        # These are the lasting names of `pretrained` and of the base. They differ for an adapter.
+        self._source: str | None = None
+        self._base_name = ""
 
     def load_network(
         self,
@@ -53,20 +54,14 @@ class AdaptedModule(PretrainedModule):
         stored = self._trained_source
         if isinstance(stored, Path):  # The run's export is merged already.
             return load(pretrained, build)
-        if stored is not None and stored.get("needs_base"):
+        needs_files = stored is None or stored.get("needs_base")
+        if stored is not None and needs_files:
             self._trained_source = _tokenizer_only(stored)
-        if self._lora is None and not is_adapter_folder(pretrained):
-            load(pretrained, build)
-            # transformers loads an adapter from the hub by itself, but frozen.
-            if not (isinstance(pretrained, str) and layers.adapter_layers(self.model)):
-                return None
-        if isinstance(pretrained, str | Path):
-            place = Path(pretrained)
-            self._base_source = str(place.resolve() if place.exists() else pretrained)
-        adapter = None
-        if self._lora is None or is_adapter_folder(pretrained):
-            adapter = SavedAdapter.read(str(pretrained))
-            beside = checkpoint_export.tokenizer_beside(str(pretrained))
+        adapter = self._read_adapter(pretrained) if needs_files else None
+        if self._lora is None and adapter is None:
+            return load(pretrained, build)
+        if adapter is not None:
+            beside = checkpoint_export.tokenizer_beside(adapter.source)
             load = partial(load, tokenizer=beside if tokenizer is None else tokenizer)
         as_loaded: dict[nn.Parameter, torch.Size] = {}
 
@@ -81,8 +76,21 @@ class AdaptedModule(PretrainedModule):
 
         if isinstance(pretrained, nn.Module):
             as_loaded.update(_shapes(pretrained))
-        load(pretrained if adapter is None else adapter.base, build_base)
+        base = pretrained if adapter is None else adapter.base
+        load(base, build_base)
+        commits = revisions.used_by(self)
+        if isinstance(pretrained, str | Path):
+            self._source = revisions.lasting_name(pretrained, commits)
+        if not as_loaded:
+            log.warning("lora freezes a base that is made from a config, and so stays random")
+        else:
+            name = base if isinstance(base, str | Path) else getattr(base, "name_or_path", "")
+            self._base_name = revisions.lasting_name(name, commits)
         return self._add_adapters(adapter, as_loaded, bool(added_tokens))
+
+    @revisions.noting
+    def _read_adapter(self, pretrained: loading.Pretrained) -> SavedAdapter | None:
+        return SavedAdapter.read(str(pretrained)) if is_adapter(pretrained) else None
 
     def _add_adapters(
         self, adapter: SavedAdapter | None, as_loaded: dict[nn.Parameter, torch.Size], grown: bool
@@ -155,14 +163,14 @@ class AdaptedModule(PretrainedModule):
         super().on_save_checkpoint(checkpoint)
         if self._base is not None:
             checkpoint["relit_blueprint"]["needs_base"] = True
-            about = {"source": self._base_source, "lora": versions.plain(self._lora)}
+            about = {"source": self._source, "lora": versions.plain(self._lora)}
             checkpoint[checkpoint_export.BASE_KEY] = self._base.fingerprint(self.model) | about
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if (fingerprint := checkpoint.get(checkpoint_export.BASE_KEY)) is not None:
             if self._base is None:
                 raise RelitError(f"the checkpoint holds adapters; set lora: {fingerprint['lora']}")
-            self._base.match(self.model, fingerprint, self._base_source or "`pretrained`")
+            self._base.match(self.model, fingerprint, self._source or "`pretrained`")
         super().on_load_checkpoint(checkpoint)
         if fingerprint is not None:
             weights = {k.removeprefix("model."): v for k, v in checkpoint["state_dict"].items()}
@@ -202,7 +210,7 @@ class AdaptedModule(PretrainedModule):
         # Whoever loads it on the stored base has not rounded that.
         base = self._base.fingerprint(self.model) | {"rounded": False}
         notes = {"lora": versions.plain(self._lora), "base": base, "config": config}
-        write_adapter(self.model, notes, folder)
+        write_adapter(self.model, self._base_name, notes, folder)
         loading.write_tokenizer(self._tokenizer_files, folder)
 
 

@@ -68,6 +68,15 @@ def pinned(
     return repository, commit or revision or None
 
 
+def lasting_name(name: str | os.PathLike[str], used: Mapping[str, str]) -> str:
+    """A name that means the same files later, and from any working directory."""
+    name = str(name)
+    if os.path.lexists(name):
+        return os.path.realpath(name)
+    commit = used.get(f"model {name}")
+    return f"{name.partition('@')[0]}@{commit}" if commit else name
+
+
 def _resolve(repository: str, revision: str | None, kind: str) -> str | None:
     import huggingface_hub
 

@@ -10,15 +10,21 @@ from transformers import (
     AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
+    GenerationConfig,
 )
 
 import relit
 from examples.ner import TaggedWords, Tagger
 from relit import RelitError
-from relit.datamodules import CausalLMDataModule, Seq2SeqDataModule, TextClassifierDataModule
+from relit.datamodules import (
+    CausalLMDataModule,
+    ChatDataModule,
+    Seq2SeqDataModule,
+    TextClassifierDataModule,
+)
 from relit.lit_modules import BaseModule, CausalLMModule, Seq2SeqModule, TextClassifierModule
 from relit.lit_modules.core.checkpoint_export import export_checkpoint
-from tests.support import tiny_causal, tiny_classifier, tiny_seq2seq
+from tests.support import tiny_causal, tiny_chat, tiny_classifier, tiny_seq2seq
 from tests.support.tiny_lora import LORA, TEXTS, save_base
 
 IDS = torch.tensor([[2, 5, 9, 4, 11, 3]])
@@ -103,6 +109,42 @@ def test_an_encoder_decoder_with_averaged_weights(tmp_path):
     assert_alike(module.model, AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "run/model"))
 
 
+def test_averaging_leaves_the_base_as_it_is(tmp_path):
+    base = save_base(tmp_path / "base")
+    module = CausalLMModule(base, lr=0.05, lora=LORA)
+    averaging = EMAWeightAveraging(decay=0.9)
+    checkpoint = fit(module, tmp_path / "run", precision="bf16-mixed", callbacks=[averaging])
+    stored = AutoModelForCausalLM.from_pretrained(base).get_input_embeddings().weight
+    assert module.model.get_input_embeddings().weight.equal(stored.bfloat16())
+    export_checkpoint(checkpoint, tmp_path / "again")
+    first, second = (tmp_path / one / "model.safetensors" for one in ("again", "run/model"))
+    assert first.read_bytes() == second.read_bytes()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_mixtures_experts_are_adapted_and_merged(tmp_path):
+    config = tiny_causal.LLAMA | {"model_type": "mixtral", "num_local_experts": 4}
+    base, run = save_base(tmp_path / "base", config), tmp_path / "run"
+    module = CausalLMModule(base, lr=0.05, lora=LORA | {"inference_mode": True})
+    fit(module, run)
+    assert any("experts" in name for name in module.state_dict())
+    with_peft = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(base), run / "adapter"
+    )
+    assert_alike(module.model, AutoModelForCausalLM.from_pretrained(run / "model"), with_peft)
+    with pytest.raises(RelitError, match="lora_dropout != 0; set that back"):
+        CausalLMModule(base, lora=LORA | {"lora_dropout": 0.1})
+
+
+def test_a_chats_stop_token_is_in_the_adapter(tmp_path):
+    base, words = save_base(tmp_path / "base", tiny_chat.LLAMA), tiny_chat.tokenizer()
+    module = CausalLMModule(base, tokenizer=words, lora=LORA)
+    fit(module, tmp_path / "run", ChatDataModule(tiny_chat.conversations(4)))
+    adapter = tmp_path / "run/adapter"
+    assert tiny_chat.END in GenerationConfig.from_pretrained(adapter).eos_token_id
+    assert tiny_chat.END in CausalLMModule(adapter).model.generation_config.eos_token_id
+
+
 def test_merging_is_float32_on_a_base_that_trained_in_bf16(tmp_path):
     base = save_base(tmp_path / "base")
     module = CausalLMModule(base, lr=1e-4, lora=LORA)
@@ -155,6 +197,14 @@ def test_adapters_that_the_user_injects_are_merged_into_the_export(tmp_path):
     inject_adapter_in_model(LoraConfig(**LORA), module.model)
     fit(module, tmp_path / "run")
     assert_alike(module.model, AutoModelForCausalLM.from_pretrained(tmp_path / "run/model"))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_injected_layers_that_would_reload_at_random_are_not_exported(tmp_path):
+    module = CausalLMModule(save_base(tmp_path / "base"))
+    inject_adapter_in_model(LoraConfig(**LORA, trainable_token_indices=[2]), module.model)
+    with pytest.raises(RelitError, match=r"cannot merge model\.embed_tokens"):
+        fit(module, tmp_path / "run")
 
 
 class AdaptedTagger(Tagger):

@@ -94,6 +94,8 @@ def test_pixel_models_recompute_their_layers_and_get_the_same_gradient(kind, con
         ({"modules_to_save": ["head"]}, "modules_to_save names 'head'"),
         ({"init_lora_weights": "pissa"}, "changes the base"),
         ({"target_modules": ["wte"]}, "shares its weight"),
+        ({"trainable_token_indices": [2]}, "trainable_token_indices cannot be merged"),
+        ({"alora_invocation_tokens": [2]}, "cannot be merged: aLoRA"),
     ],
 )
 @pytest.mark.filterwarnings("ignore")

@@ -1,9 +1,9 @@
 """A folder of adapters in peft's format, with a file of relit's for what that format leaves out."""
 
 import copy
-import json
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,13 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import GenerationConfig
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, cached_file, is_peft_available
 
 from relit.models.adapters.layers import adapter_layers, import_peft
 from relit.models.heads import classes_of, start_output_layer
 from relit.models.loading import explained
 from relit.run import versions
+from relit.run.revisions import pinned
 from relit.runtime import atomic
 from relit.runtime.errors import RelitError
 
@@ -29,10 +31,20 @@ _TASK_TYPES = {
 }
 
 
-def is_adapter_folder(source: Any) -> bool:
-    if not isinstance(source, str | Path):
+def is_adapter(source: Any) -> bool:
+    """Whether a folder or hub repository holds adapters, and no model of its own."""
+    if not isinstance(source, str | Path) or not (Path(source).is_dir() or is_peft_available()):
         return False
-    return Path(source, _CONFIG).is_file() and not Path(source, "config.json").is_file()
+    return bool(_find(source, _CONFIG)) and not _find(source, CONFIG_NAME)
+
+
+def _find(source: str | Path, name: str) -> str | None:
+    if Path(source).exists():
+        return str(path) if (path := Path(source, name)).is_file() else None
+    repository, revision = pinned(source, "model")
+    with suppress(OSError, ValueError):  # Loading meets the same failure, and names its cause.
+        return cached_file(repository, name, revision=revision)
+    return None
 
 
 @dataclass
@@ -47,14 +59,15 @@ class SavedAdapter:
     @classmethod
     def read(cls, source: str) -> "SavedAdapter":
         peft = import_peft()
+        place, revision = pinned(source, "model")
         with explained("adapter", source):
-            config = peft.PeftConfig.from_pretrained(source)
-            weights = peft.load_peft_weights(source, device="cpu")
+            config = peft.PeftConfig.from_pretrained(place, revision=revision)
+            weights = peft.load_peft_weights(place, device="cpu", revision=revision)
         if not isinstance(config, peft.LoraConfig):
             raise RelitError(f"{source} is no LoRA; give it as a PeftModel that you load yourself")
         if not config.base_model_name_or_path:
             raise RelitError(f"{source} names no base; set base_model_name_or_path in {_CONFIG}")
-        notes = atomic.read_json(path) if (path := Path(source, _NOTES)).is_file() else {}
+        notes = atomic.read_json(Path(path)) if (path := _find(source, _NOTES)) else {}
         versions.check_format(notes, source)
         settings = {
             name: sorted(value) if isinstance(value, set) else value
@@ -63,7 +76,9 @@ class SavedAdapter:
         }
         weights = {name.removeprefix(_PREFIX): weight for name, weight in weights.items()}
         base = config.base_model_name_or_path
-        return cls(source, base, settings | {"inference_mode": False}, weights, notes)
+        if config.revision and not Path(base).exists():
+            base += f"@{config.revision}"
+        return cls(source, base, settings, weights, notes)
 
     def settings_with(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The module's `lora` may repeat the adapter's settings, and change its dropout."""
@@ -83,8 +98,8 @@ class SavedAdapter:
             start_output_layer(network, classes if classes[1:] else None)
         fit_vocabulary(network, self.weights)
         network.config.update(self.notes.get("config", {}))
-        if generation := self.notes.get("generation"):
-            network.generation_config = GenerationConfig.from_dict(generation)
+        if path := _find(self.source, GENERATION_CONFIG_NAME):
+            network.generation_config = GenerationConfig.from_dict(atomic.read_json(Path(path)))
 
     def load_into(self, network: Any) -> None:
         names_of = defaultdict(list)
@@ -117,7 +132,7 @@ def fit_vocabulary(network: Any, weights: Mapping[str, Tensor]) -> None:
         network.resize_token_embeddings(len(saved), mean_resizing=False)
 
 
-def write_adapter(network: Any, notes: dict[str, Any], folder: Path) -> None:
+def write_adapter(network: Any, base: str, notes: dict[str, Any], folder: Path) -> None:
     """Write the adapters and whatever else trains, so that `PeftModel.from_pretrained` has all."""
     layers = adapter_layers(network)
     whole = _trained_whole(network, list(layers))
@@ -133,18 +148,15 @@ def write_adapter(network: Any, notes: dict[str, Any], folder: Path) -> None:
     config.target_modules, config.exclude_modules = targeted, None
     config.layers_to_transform = config.layers_pattern = None
     config.modules_to_save, config.task_type = whole or None, _task_type(network)
-    base = network.name_or_path
-    config.base_model_name_or_path = (
-        str(Path(base).resolve()) if base and Path(base).is_dir() else base
-    )
+    name, _, revision = (base, "", "") if Path(base).is_absolute() else base.partition("@")
+    config.base_model_name_or_path, config.revision = name, revision or None
     config.inference_mode = True
     config.save_pretrained(folder)
 
     generation = getattr(network, "generation_config", None)
-    notes = notes | {
-        "classes": None if network.get_output_embeddings() else classes_of(network),
-        "generation": generation and json.loads(generation.to_json_string()),
-    }
+    if generation is not None:  # peft takes the base's, which may lack a chat's stop token.
+        generation.to_json_file(folder / GENERATION_CONFIG_NAME)
+    notes = notes | {"classes": None if network.get_output_embeddings() else classes_of(network)}
     versions.stamp(notes)
     atomic.write_json(folder / _NOTES, notes)
 

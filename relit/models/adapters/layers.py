@@ -28,6 +28,9 @@ _INCIDENTAL = (
 )
 # The other starts change the base, which would then be neither on disk nor in the checkpoint.
 _PLAIN_STARTS = (True, False, "gaussian", "orthogonal")
+# These change the network's structure, so that the merged model would not fit its config.
+_UNMERGEABLE = ("trainable_token_indices", "layer_replication")
+_OWN_PEFT_MODEL = "make the PeftModel yourself, and give it as `pretrained`"
 
 
 def import_peft() -> Any:
@@ -49,10 +52,12 @@ def lora_config(settings: Mapping[str, Any]) -> Any:
     if settings.get("init_lora_weights", True) not in _PLAIN_STARTS:
         raise RelitError(
             f"lora's init_lora_weights {settings['init_lora_weights']!r} changes the base or needs "
-            "data; make the PeftModel yourself, and give it as `pretrained`"
+            f"data; {_OWN_PEFT_MODEL}"
         )
+    if given := [name for name in _UNMERGEABLE if settings.get(name)]:
+        raise RelitError(f"lora's {given[0]} cannot be merged into the base; {_OWN_PEFT_MODEL}")
     try:
-        return kind(**copy.deepcopy(dict(settings)))
+        return kind(**copy.deepcopy(dict(settings)) | {"inference_mode": False})
     except (TypeError, ValueError) as error:
         raise RelitError(f"lora: {error}") from error
 
@@ -76,10 +81,13 @@ def add_adapters(network: Any, settings: Mapping[str, Any], new: Collection[nn.P
         import_peft().inject_adapter_in_model(config, network)
     except (TypeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
+        if "ParamWrapper" in cause:  # peft adapts a mixture's experts and router with this class.
+            cause = f"{cause.rstrip('.')}; set that back, or leave experts out of target_modules"
         raise RelitError(f"lora does not fit {type(network).__name__}: {cause}") from error
     for weight in trained:
         weight.requires_grad_(True)
     _refuse_tied_targets(network)
+    _try_merging(network)
 
 
 def adapter_layers(network: nn.Module) -> dict[str, Any]:
@@ -123,13 +131,27 @@ def merged(network: Any) -> Any:
                 inner.merge(safe_merge=True)
                 inner = inner.base_layer
             result.set_submodule(name, inner)
-    if unmerged := [name for name in result.state_dict() if "original_module" in name]:
+    if unmerged := [n for n, m in result.named_modules() if type(m).__module__.startswith("peft.")]:
         raise RelitError(
-            f"cannot export {unmerged[0]}: for modules_to_save use the `lora` option, or "
-            "get_peft_model in place of inject_adapter_in_model"
+            f"cannot merge {unmerged[0]} into the export: use get_peft_model in place of "
+            "inject_adapter_in_model or, for modules_to_save, the `lora` option"
         )
     vars(result).pop("peft_config", None)
     return result
+
+
+def _try_merging(network: nn.Module) -> None:
+    """One layer of each kind shows now what the export would find only after training."""
+    kinds = {
+        (type(layer), getattr(layer.get_base_layer(), "bias", None) is None): layer
+        for layer in adapter_layers(network).values()
+    }
+    for layer in kinds.values():
+        try:
+            copy.deepcopy(layer).merge(safe_merge=True)
+        except (RuntimeError, ValueError) as error:
+            cause = str(error).rstrip(".")
+            raise RelitError(f"lora cannot be merged: {cause}; {_OWN_PEFT_MODEL}") from error
 
 
 def _refuse_tied_targets(network: nn.Module) -> None:

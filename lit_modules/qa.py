@@ -209,6 +209,8 @@ class QAModule(BaseModule):
         null_odds = [one.null_odds for one in outputs]
         if self.unanswerable and None not in null_odds:
             metrics |= self._scorer.best_thresholds(texts, references, null_odds)
+            spans = [one.best_span for one in outputs]
+            metrics |= self._scorer.tuned_threshold(spans, references, null_odds)
         return Summary(metrics, files)
 
     def _output_collector(self) -> AnswerCollector:

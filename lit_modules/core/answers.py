@@ -26,6 +26,8 @@ class AnsweredQuestion:
     text: str
     null_odds: float | None
     references: list[str]
+    # It is the answer, unless "no answer" has won.
+    best_span: str
 
 
 class AnswerCollector:
@@ -72,8 +74,9 @@ class AnswerCollector:
                 "must follow each other"
             )
         answer = self._postprocess(first.context, [output.window for output in outputs])
+        span = answer.text or next((one.text for one in answer.candidates if one.text), "")
         self._answered[first.id] = AnsweredQuestion(
-            first.id, answer.text, answer.null_odds, first.references
+            first.id, answer.text, answer.null_odds, first.references, span
         )
         if self._keep_candidates:
             self._write({first.id: [vars(candidate) for candidate in answer.candidates]})

@@ -1,7 +1,9 @@
 """Exact match and F1 for extractive question answering, as the official scorers compute them."""
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -91,6 +93,28 @@ class QAMetric(Metric):
                     best, threshold = score, odds
             results |= {name: 100 * best / len(gains), f"{name}_threshold": threshold}
         return results
+
+    def tuned_threshold(
+        self,
+        spans: Sequence[str],
+        references: Sequence[Sequence[str]],
+        null_odds: Sequence[float],
+    ) -> dict[str, float]:
+        """The highest F1 over all thresholds, given each question's best span, and one to get it.
+
+        The threshold keeps clear of the odds on either side of it, so that it survives rounding.
+        """
+        score, gains = 0.0, defaultdict[float, float](float)
+        for span, answers, odds in zip(spans, references, null_odds, strict=True):
+            score += (abstaining := self._score("", answers)[1])
+            if span:
+                gains[odds] += self._score(span, answers)[1] - abstaining
+        best, threshold = score, min(gains, default=1.0) - 1
+        for odds, following in pairwise([*sorted(gains), math.inf]):
+            score += gains[odds]
+            if score > best:
+                best, threshold = score, min(odds + 1, (odds + following) / 2)
+        return {"tuned_f1": 100 * best / len(spans), "tuned_null_threshold": threshold}
 
     def _score(self, prediction: str, answers: Sequence[str]) -> tuple[float, float]:
         predicted = self.rules.words(prediction)

@@ -46,6 +46,11 @@ def test_running_at_the_best_threshold_gives_the_best_score(pretrained, tmp_path
         assert best[f"test_best_{name}_threshold"] == sorted(odds.values())[9]
     assert at(best["test_best_f1_threshold"])["test_f1"] == best["test_best_f1"]
 
+    # Under a low threshold the official search misses the best one, and relit's own does not.
+    low = at(min(odds.values()) - 1)
+    assert low["test_best_f1"] < low["test_tuned_f1"] == best["test_best_f1"]
+    assert at(float(f"{low['test_tuned_null_threshold']:.5g}"))["test_f1"] == low["test_tuned_f1"]
+
 
 def test_a_question_without_a_span_has_scores_but_no_loss(pretrained, tmp_path):
     records = tiny_qa.questions(3)

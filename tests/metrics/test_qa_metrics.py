@@ -180,6 +180,23 @@ def test_the_best_threshold_beats_every_other_and_gives_its_score():
         assert min(odds) < best[f"best_{name}_threshold"] < max(odds)
 
 
+@pytest.mark.parametrize("seed", range(30))
+def test_the_tuned_threshold_gives_its_score_with_ties_and_at_the_extremes(seed):
+    rng = random.Random(seed)
+    references = [rng.choice([[], [], ["b c"], ["the"]]) for _ in range(rng.randint(1, 8))]
+    spans = [rng.choice(["b", "b c", "d", "the", ""]) for _ in references]
+    odds = [float(rng.randint(-2, 2)) for _ in references]
+
+    def at(threshold):
+        kept = [text if o <= threshold else "" for text, o in zip(spans, odds, strict=True)]
+        return score(SQuADv2(), kept, references)["f1"]
+
+    tuned = SQuADv2().tuned_threshold(spans, references, odds)
+    assert tuned["tuned_f1"] == pytest.approx(max(map(at, range(-3, 3))))
+    for error in (-0.1, 0.1):
+        assert at(tuned["tuned_null_threshold"] + error) == pytest.approx(tuned["tuned_f1"])
+
+
 def test_where_answering_nothing_is_best_the_threshold_is_zero():
     best = SQuADv2().best_thresholds(["x", "y"], [[], ["z"]], [-3.0, -2.0])
     assert (best["best_f1"], best["best_f1_threshold"]) == (50, 0)

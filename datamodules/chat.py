@@ -58,7 +58,8 @@ class ChatDataModule(TaskDataModule):
             raise RelitError(f"max_length must be at least 2, not {self._length}")
         if limit is not None and self._length > limit:
             raise RelitError(f"max_length is {self._length}, but the model reads only {limit}")
-        if not self.active_tokenizer.is_fast:
+        # A tokenizer that is larger than the model may serve here, as every id is checked.
+        if not (self._tokenizer or self.active_tokenizer).is_fast:
             raise RelitError("conversations need a fast tokenizer, for its character offsets")
         template = None if self.chat_template is None else _template_text(self.chat_template)
         if template not in (None, self._tokenizer.chat_template):

@@ -16,6 +16,7 @@ from relit.models.packing.decoders import UnpaddedDecoder
 from relit.models.packing.token_losses import ScoredTokens
 from relit.models.tokenizer_state import tokens_beyond
 from relit.runtime.errors import RelitError
+from relit.runtime.log import log
 from relit.runtime.seeds import derive
 from relit.tasks.batches import CausalLMBatch
 from relit.tasks.chat_format import CHAT_FORMAT, ChatFormat
@@ -179,6 +180,13 @@ class CausalLMModule(LanguageModule):
             own.eos_token_id = stop_ids(self.model, {}, self.tokenizer, chat["end_of_turn_id"])
 
     # Training and evaluation.
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        # Some published tokenizers have a token that no text uses, and the data checks every id.
+        size = self.model_info().vocab_size
+        if stage == "fit" and self.tokenizer and (excess := tokens_beyond(self.tokenizer, size)):
+            log.warning(f"{excess}. Otherwise a record that has such a token is a bad record")
 
     def forward(self, batch: CausalLMBatch) -> ScoredTokens:
         """The batch's targets and the states that predict them. `.scores()` rates each one."""

@@ -8,12 +8,13 @@ import relit
 from relit import RelitError
 from relit.datamodules import (
     CausalLMDataModule,
+    ChatDataModule,
     QADataModule,
     Seq2SeqDataModule,
     TextClassifierDataModule,
 )
 from relit.lit_modules import CausalLMModule, QAModule, Seq2SeqModule, TextClassifierModule
-from tests.support import tiny_classifier, tiny_qa, tiny_seq2seq
+from tests.support import tiny_chat, tiny_classifier, tiny_qa, tiny_seq2seq
 from tests.support.toy_module import quiet_trainer
 
 NEW = "<sea>"
@@ -78,6 +79,23 @@ def test_a_tokenizer_larger_than_the_embeddings_is_refused_at_the_start(name, tm
     if name != "causal":
         with pytest.raises(RelitError, match=rf"added_tokens to \['{NEW}'\]"):
             module.answer(NEW, "red") if name == "qa" else module.generate([NEW])
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_causal_lm_warns_of_a_token_that_its_text_does_not_use(streaming, tmp_path, caplog):
+    kind, pretrained, _ = task("causal", tmp_path / "base")
+    module = kind(pretrained)
+    module.tokenizer.add_tokens([NEW])
+    fit(tmp_path / "run", module, CausalLMDataModule([{"text": "red"}] * 4, streaming=streaming))
+    assert caplog.text.count(f"added_tokens to ['{NEW}']") == 1
+
+
+def test_conversations_too_may_leave_such_a_token_unused(tmp_path):
+    module = tiny_chat.module()
+    module.tokenizer.add_tokens([NEW])
+    fit(tmp_path / "run", module, ChatDataModule(tiny_chat.conversations(2)))
+    with pytest.raises(RelitError, match=r"model\.added_tokens"):
+        ChatDataModule([{"prompt": "red", "completion": NEW}]).show_batch(module)
 
 
 def test_added_tokens_must_reach_the_data(tmp_path):

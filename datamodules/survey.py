@@ -218,6 +218,8 @@ class _Tally:
     def _add_labels(self, record: Mapping[str, Any]) -> None:
         for name in dict.fromkeys(("label", *self._task.label_fields)):
             value, counts = record.get(name), self._labels[name]
+            if name == "label":  # A `ClassLabel` gives its number a name.
+                value = record.get("label_name") or value
             if len(counts) < _MOST_CLASSES:
                 values = value if isinstance(value, list) else [value]
                 counts.update(str(one) for one in values if isinstance(one, str | int | float))

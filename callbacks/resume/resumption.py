@@ -31,6 +31,17 @@ from .pending_gradients import PendingGradients
 from .trainer_setup import metrics_logger
 
 
+def refuse_other_start(
+    run: RunDirectory, newest: Path, started_from: str | None, given: str | None
+) -> None:
+    """A run that has a checkpoint of its own takes only the `ckpt_path` that it began with."""
+    if given not in (None, started_from) and Path(given).resolve() != newest.resolve():
+        raise RelitError(
+            f"{run.root} resumes from its own {newest.name}, not from {given}; "
+            "leave out ckpt_path, choose another trainer.default_root_dir, or add --start_over"
+        )
+
+
 class Resumption:
     def __init__(self, trainer: Trainer, run: RunDirectory) -> None:
         self._trainer = trainer
@@ -70,11 +81,7 @@ class Resumption:
         checkpoint = checkpoints.read_outline(newest)
         self._is_own_checkpoint = True
         self._started_from = checkpoint[RESUME_KEY]["started_from"]
-        if given not in (None, self._started_from) and Path(given).resolve() != newest.resolve():
-            raise RelitError(
-                f"{self._run.root} resumes from its own {newest.name}, not from {given}; "
-                "leave out ckpt_path, choose another trainer.default_root_dir, or add --start_over"
-            )
+        refuse_other_start(self._run, newest, self._started_from, given)
         revisions.compare(self._run, self._revisions())
         # Here, because Lightning loads the weights before it calls any callback.
         changes = versions.differences(checkpoint[RESUME_KEY]["settings"], self._settings)

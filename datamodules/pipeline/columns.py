@@ -1,7 +1,9 @@
 """Rows as Arrow columns, of given types or of inferred ones."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -16,7 +18,7 @@ def as_table(rows: list[dict[str, Any]], schema: pa.Schema | None) -> pa.Table:
     columns = {}
     for name in dict.fromkeys(name for row in rows for name in row):
         kind = pa.uint64() if name == "group" else None
-        with _inferring(f"the values of {name!r}"):
+        with _inferring(f"the values of {name!r}", partial(_odd_one, rows, name)):
             columns[name] = pa.array([row.get(name) for row in rows], kind)
     return pa.table(columns)
 
@@ -31,11 +33,27 @@ def unified(parts: list[Any]) -> list[Any]:
 
 
 @contextmanager
-def _inferring(what: str) -> Iterator[None]:
+def _inferring(what: str, place: Callable[[], str] = str) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OverflowError) as error:
         raise RelitError(
-            f"{what} cannot be stored under one type ({error}); have parse_record and "
-            "encode_records give numbers, text, or lists or dicts of them, each of one type"
+            f"{place()}{what} cannot be stored under one type ({error}); have parse_record and "
+            "encode_records give numbers, text, or lists or dicts of them, each of one type, and "
+            "raise RelitError for a bad record"
         ) from error
+
+
+def _odd_one(rows: list[dict[str, Any]], name: str) -> str:
+    """The place of the first record whose value has the rarest type, to start a message with."""
+    origins = defaultdict(list)
+    for row in rows:
+        try:
+            kind = pa.array([row.get(name)]).type
+        except (pa.ArrowException, OverflowError):
+            origins = defaultdict(list, {None: [row.get("origin")]})
+            break
+        if "null" not in str(kind):  # A missing value or an empty list fits any type.
+            origins[kind].append(row.get("origin"))
+    origin = min(origins.values(), key=len, default=[None])[0]
+    return f"{origin}: " if origin else ""

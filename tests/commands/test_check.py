@@ -3,9 +3,11 @@
 import json
 import os
 import re
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+import datasets
 import pytest
 import yaml
 from lightning import LightningDataModule
@@ -15,9 +17,10 @@ from relit import RelitError
 from relit.cli import RelitCLI
 from relit.datamodules import BaseDataModule, TaskDataModule
 from relit.lit_modules import BaseModule, Term
+from relit.run.directory import RunDirectory
 from relit.workflow.check import command
 from tests.conftest import ROOT
-from tests.support import processes, tiny_classifier, tiny_qa, tiny_seq2seq
+from tests.support import processes, tiny_classifier, tiny_lora, tiny_qa, tiny_seq2seq
 from tests.support.own_module import Noisy
 from tests.support.small_recipes import RECIPES, small_recipe
 from tests.support.tiny_qa import questions, write_jsonl
@@ -142,6 +145,45 @@ def test_it_refuses_what_fit_refuses(check, tmp_path, options):
     assert str(error.value).split(";")[-1] in refusal
 
 
+@pytest.mark.parametrize("option", ["strategy=dpp", "accelerator=gup", "devices=0"])
+def test_hardware_that_no_machine_has_is_refused(check, tmp_path, option):
+    assert option.split("=")[0] in check(*tiny_qa.write_config(tmp_path), f"--trainer.{option}")[1]
+
+
+def test_a_folder_that_cannot_be_made_or_is_in_use_is_refused(check, tmp_path, monkeypatch):
+    config = tiny_qa.write_config(tmp_path)
+    beneath_a_file = f"--trainer.default_root_dir={tmp_path}/val.jsonl/run"
+    assert "val.jsonl is not a writable folder" in check(*config, beneath_a_file)[1]
+    monkeypatch.setattr(RunDirectory, "owner", lambda run: "SLURM job 7")
+    assert "in use by a live job (SLURM job 7)" in check(*config)[1]
+
+
+@pytest.mark.slow
+def test_it_refuses_the_starts_and_resumes_that_fit_refuses(check, tmp_path):
+    texts = write_jsonl(tmp_path / "a.jsonl", [{"text": text} for text in tiny_lora.TEXTS])
+    model = {"pretrained": tiny_lora.save_base(tmp_path / "base"), "lora": tiny_lora.LORA}
+    config = config_of(
+        tmp_path, ("CausalLMModule", model), ("CausalLMDataModule", {"train": texts})
+    )
+    fit(*config)
+    (own,) = (tmp_path / "run/checkpoints").glob("*.ckpt")
+    copy = shutil.copy(own, tmp_path)
+    config = *config, "--trainer.max_epochs=2"
+    elsewhere = f"--trainer.default_root_dir={tmp_path / 'new'}", f"--ckpt_path={copy}"
+    assert "would resume at step 1" in check(*config, *elsewhere)[0]
+
+    def both_refuse(cause, *options):
+        assert cause in check(*config, *options)[1]
+        with pytest.raises(RelitError, match=cause):
+            fit(*config, *options)
+
+    both_refuse("lr was", *elsewhere, "--model.lr=0.5")
+    both_refuse("resumes from its own", f"--ckpt_path={copy}")
+    both_refuse("would move ckpt_path", f"--ckpt_path={own}", "--start_over")
+    tiny_lora.save_base(tmp_path / "base", seed=8)
+    both_refuse("another base")
+
+
 def test_a_stream_is_sampled_unless_all_is_asked_for(check, tmp_path):
     tiny_seq2seq.network("t5").save_pretrained(tmp_path / "t5")
     tiny_seq2seq.tokenizer("t5").save_pretrained(tmp_path / "t5")
@@ -163,6 +205,10 @@ def test_classes_are_counted(check, tmp_path):
     data = "TextClassifierDataModule", {"train": write_jsonl(tmp_path / "a.jsonl", records)}
     model = "TextClassifierModule", {"pretrained": pretrained}
     assert "label: 'yes' 15 (75.0%), 'no' 5 (25.0%)" in check(*config_of(tmp_path, model, data))[0]
+    named = datasets.Dataset.from_list(records).class_encode_column("label")
+    named.to_parquet(tmp_path / "a.parquet")
+    config = config_of(tmp_path, model, (data[0], {"train": str(tmp_path / "a.parquet")}))
+    assert "label: 'yes' 15 (75.0%), 'no' 5 (25.0%)" in check(*config)[0]
 
 
 @pytest.mark.slow
@@ -218,6 +264,8 @@ def test_a_task_of_the_users_own(check, tmp_path):
     assert refusal is None and "tags: 'O' 8 (66.7%), 'X' 4 (33.3%)" in report
     assert "tokens: least 3" in report and "input_ids: red stone salt" in report
     assert "count_targets" in check(*config, "--data.miscount=1")[1]
+    write_jsonl(tmp_path / "a.jsonl", [*records, {"words": "red", "tags": ["O"]}, *records])
+    assert "a.jsonl, line 5: the values of 'words'" in check(*config)[1]
 
 
 class Resumable(BaseDataModule):

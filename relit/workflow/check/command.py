@@ -1,6 +1,7 @@
 """The command line of `relit check`, and its report."""
 
 import argparse
+import difflib
 import math
 import os
 import re
@@ -13,8 +14,10 @@ from typing import Any
 
 from lightning import LightningModule, Trainer
 from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch.accelerators import AcceleratorRegistry
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import StrategyRegistry
 from lightning.pytorch.utilities import CombinedLoader
 from torch.nn.parameter import is_lazy
 
@@ -90,6 +93,7 @@ class _CheckCLI(RelitCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         given = self.config_init["fit"].trainer
+        _refuse_unknown_hardware(given)
         self._ranks, self._ranks_are_known = _ranks(given)
         options = trainer_options(given, self._scratch) | _STAND_IN
         options |= {"default_root_dir": self._scratch, "plugins": [LightningEnvironment()]}
@@ -121,6 +125,7 @@ class _CheckCLI(RelitCLI):
         with self._noting_problems():
             if is_readable:
                 options = {name: config[name] for name in ("load_best", "start_over")}
+                options["ckpt_path"] = None if config.ckpt_path == "last" else config.ckpt_path
                 outlook = rehearse(
                     self.trainer, model, data, self._run, ranks=self._ranks, **options
                 )
@@ -212,6 +217,18 @@ class _CheckCLI(RelitCLI):
                 self._problems.append(str(error))
             else:
                 _say(f"predict would refuse: {error}", indent=2)
+
+
+def _refuse_unknown_hardware(trainer: Any) -> None:
+    """The stand-in replaces these options, so Lightning never sees a mistake in them."""
+    names = {"accelerator": {*AcceleratorRegistry, "gpu"}, "strategy": {*StrategyRegistry}}
+    for option, known in names.items():
+        if isinstance(given := trainer[option], str) and given not in {*known, "auto"}:
+            close = difflib.get_close_matches(given, sorted(known), n=1)
+            hint = f"; did you mean {close[0]}?" if close else ""
+            raise RelitError(f"trainer: there is no {option} {given!r}{hint}")
+    if trainer.devices in (0, "0", []):
+        raise RelitError(f"trainer: devices must name at least one, not {trainer.devices!r}")
 
 
 def _ranks(trainer: Any) -> tuple[int, bool]:

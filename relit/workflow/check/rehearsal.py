@@ -1,9 +1,9 @@
 """A fit that stops before its first step, to meet every refusal and write nothing into the run."""
 
 import math
+import os
 from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,11 +12,12 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from relit.callbacks import Requeue
 from relit.callbacks.resume import best_checkpoints, lightning_state, run_settings
+from relit.callbacks.resume.resumption import refuse_other_start
 from relit.datamodules import BaseDataModule, TaskDataModule
 from relit.lit_modules.base import BaseModule
 from relit.lit_modules.core.losses import check_terms
 from relit.models.generation import evaluating
-from relit.run import checkpoints, starting_over, versions
+from relit.run import checkpoints, revisions, starting_over, versions
 from relit.run.directory import RunDirectory
 from relit.run.weights import newest_checkpoint
 from relit.runtime.errors import RelitError
@@ -60,17 +61,25 @@ def rehearse(
     ranks: int,
     load_best: bool,
     start_over: bool,
+    ckpt_path: str | None,
 ) -> Outlook:
     """`trainer` has one CPU device and a scratch folder, and stands in for `ranks` devices."""
     require_monitor(trainer, load_best)
+    _refuse_unusable(run)
     is_relits = isinstance(data, BaseDataModule)
     if is_relits:
         data.batch_size *= ranks  # One rank then takes the steps that all would.
     unshared = 1 if is_relits else ranks
-    resumed, finished = None, False
-    if not (start_over and starting_over.is_due(run)):
-        finished = _check_folder(trainer, model, data, run, load_best, unshared)
-        resumed = None if finished else newest_checkpoint(run)
+    resumed, finished = ckpt_path, False
+    if start_over and starting_over.is_due(run):
+        inputs = {"ckpt_path": ckpt_path, "pretrained": model.hparams.get("pretrained")}
+        starting_over.refuse_to_move(run, inputs)
+    elif finished := _check_folder(trainer, model, data, run, load_best, unshared):
+        resumed = None
+    elif newest := newest_checkpoint(run):
+        started_from = checkpoints.read_outline(newest)[checkpoints.RESUME_KEY]["started_from"]
+        refuse_other_start(run, newest, started_from, ckpt_path)
+        resumed = str(newest)
 
     stop, callbacks = _StopWhenReady(), lightning_state.callbacks(trainer)
     savers = [one for one in callbacks if isinstance(one, Requeue | Checkpoint)]
@@ -104,6 +113,16 @@ def rehearse(
     )
 
 
+def _refuse_unusable(run: RunDirectory) -> None:
+    """`fit` finds these faults by taking the lock, which would leave a file."""
+    nearest = next(p for p in (run.root, *run.root.absolute().parents) if os.path.lexists(p))
+    remedy = "choose another trainer.default_root_dir"
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise RelitError(f"cannot write {run.root}: {nearest} is not a writable folder; {remedy}")
+    if (owner := run.owner()) is not None:
+        raise RelitError(f"{run.root} is in use by a live job ({owner}); wait for it, or {remedy}")
+
+
 def _check_folder(
     trainer: Trainer, model: Any, data: Any, run: RunDirectory, load_best: bool, unshared: int
 ) -> bool:
@@ -122,21 +141,23 @@ def _check_folder(
 
 
 def _compare_with_checkpoint(
-    path: Path, run: RunDirectory, trainer: Trainer, settings: dict[str, Any]
+    path: str, run: RunDirectory, trainer: Trainer, settings: dict[str, Any]
 ) -> int:
     """Refuse what a resume would. Returns the checkpoint's step."""
     model, checkpoint = trainer.lightning_module, checkpoints.read_outline(path)
-    saved = checkpoint[checkpoints.RESUME_KEY]["settings"]
-    if isinstance(trainer.train_dataloader, FollowsTrainer):
+    # A `ckpt_path` may be Lightning's own, which has no settings to compare.
+    saved = checkpoint.get(checkpoints.RESUME_KEY, {}).get("settings", {})
+    revisions.compare(run, revisions.used_by(model, trainer.datamodule))  # type: ignore[attr-defined]
+    if saved and isinstance(trainer.train_dataloader, FollowsTrainer):
         trainer.train_dataloader.load_state_dict(saved.get("data", {}))
     now = {
         "seed_everything": run_settings.requested_seed(),
         "model": run_settings.model_settings(model),
     }
-    changes = versions.differences(saved, now | settings)
-    versions.refuse_changes(
-        changes or run_settings.weight_changes(model, checkpoint["state_dict"]), run.root
-    )
+    versions.refuse_changes(versions.differences(saved, now | settings), run.root)
+    if isinstance(model, BaseModule):  # relit's hook compares classes, vocabulary and frozen base.
+        BaseModule.on_load_checkpoint(model, checkpoint)
+    versions.refuse_changes(run_settings.weight_changes(model, checkpoint["state_dict"]), run.root)
     return checkpoint["global_step"]
 
 

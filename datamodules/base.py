@@ -17,12 +17,13 @@ from relit.run import revisions
 from relit.run.directory import RunDirectory
 from relit.runtime import ranks
 from relit.runtime.advice import NoValidationData, hide_needless_advice
-from relit.runtime.deprecation import link_renamed
 from relit.runtime.errors import RelitError
 from relit.runtime.interruption import Interrupted
 from relit.runtime.log import log
 from relit.tasks.handshake import DataInfo, MeetsData, ModelInfo, WatchesSignals
 
+from .core.old_hooks import OldHooks
+from .core.searching import search_split
 from .loader import ResumableLoader, may_reorder
 from .pipeline.batching import LoadedBatcher
 from .pipeline.cache import Cache, default_folder
@@ -33,7 +34,6 @@ from .pipeline.order import longest_first
 from .pipeline.policy import Policy
 from .pipeline.preparation import Preparation, Prepared
 from .pipeline.skipped import SkippedRecords, count_listed
-from .searching import search_split
 from .sources.faults import BadRecord
 from .streaming.batching import StreamBatcher
 from .streaming.loader import StreamLoader
@@ -47,27 +47,11 @@ _SPLITS_OF_STAGE = {
     "test": ("test",),
     "predict": ("predict",),
 }
-_RENAMED = {
-    "_fields": "record_fields",
-    "_label_fields": "label_fields",
-    "_unique_field": "unique_field",
-    "_group_field": "group_field",
-    "_negotiate": "configure_task",
-    "_parse": "parse_record",
-    "_record_schema": "record_schema",
-    "_encode": "encode_records",
-    "_settings": "example_settings",
-    "_example_schema": "example_schema",
-    "_transform": "transform_example",
-    "_collate": "collate_examples",
-    "_count": "count_targets",
-    "_shown": "preview_batch",
-}
 
 
 # A dataclass, so that each task inherits these arguments and their help instead of repeating them.
 @dataclass(eq=False, repr=False)
-class BaseDataModule(LightningDataModule):
+class BaseDataModule(LightningDataModule, OldHooks):
     """Splits and loads any map-style data set, resumably. `TaskDataModule` builds on it.
 
     Args:
@@ -122,31 +106,13 @@ class BaseDataModule(LightningDataModule):
     shard_cache_dir: str | Path | None = None
     shard_cache_gb: float = 20.0
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if not hasattr(cls, "record_fields") and any(hasattr(cls, old) for old in _RENAMED):
-            from .old_hooks import OldStyleTask
-
-            cls.__bases__ = (*(b for b in cls.__bases__ if b is not BaseDataModule), OldStyleTask)
-        link_renamed(cls, _RENAMED)
-
     def __post_init__(self) -> None:
         super().__init__()
         hide_needless_advice()
-        for split in ("val", "test"):
-            if getattr(self, f"{split}_fraction") and getattr(self, split) is not None:
-                raise RelitError(f"give either {split} or {split}_fraction, not both")
-        fractions = (self.val_fraction, self.test_fraction)
-        if min(fractions) < 0 or sum(fractions) > 1 - 1e-9:
-            raise RelitError(
-                "val_fraction and test_fraction must be at least 0 and total less than 1, "
-                f"but are {self.val_fraction} and {self.test_fraction}"
-            )
         for name, least in (("batch_size", 1), ("eval_batch_size", 1), ("num_workers", 0)):
             if getattr(self, name) is not None and getattr(self, name) < least:
                 raise RelitError(f"{name} must be at least {least}, not {getattr(self, name)}")
-        if self.bad_records not in (Policy.STOP, Policy.SKIP):
-            raise RelitError(f"bad_records is stop or skip, not {self.bad_records!r}")
+        self._options.check()
         check_options(self._options, self.streaming)
         self._skipped = SkippedRecords()
         self._revisions: revisions.Commits = {}

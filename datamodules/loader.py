@@ -14,7 +14,7 @@ from relit.runtime import ranks, signals
 from relit.runtime.errors import RelitError
 
 from .pipeline.batching import Batcher, PlainBatcher
-from .pipeline.order import Layout, epoch_order, steps
+from .pipeline.order import StepLayout, epoch_order, steps
 
 
 class _EpochSlot:
@@ -159,5 +159,5 @@ class ResumableLoader:
     def _follow(self, trainer: Trainer | None) -> None:
         self._trainer = trainer
 
-    def _layout(self, accumulate: int = 1) -> Layout:
-        return Layout(self.batch_size, accumulate, ranks.rank(), ranks.world_size())
+    def _layout(self, accumulate: int = 1) -> StepLayout:
+        return StepLayout(self.batch_size, accumulate, ranks.rank(), ranks.world_size())

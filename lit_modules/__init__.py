@@ -1,13 +1,10 @@
 """One LightningModule per task."""
 
-import sys
-
 from relit.models.loading import Pretrained
 from relit.tasks.handshake import ModelInfo
 
 from .base import BaseModule
 from .causal_lm import CausalLMModule
-from .core import evaluation, losses
 from .core.evaluation import Evaluated, Summary
 from .core.losses import Term
 from .pixel_classifier import PixelClassifierModule
@@ -32,7 +29,3 @@ __all__ = [
     "Term",
     "TextClassifierModule",
 ]
-
-# Subclasses written on the underscore hooks import the types of their results from these.
-sys.modules[f"{__name__}._evaluation"] = evaluation
-sys.modules[f"{__name__}._losses"] = losses

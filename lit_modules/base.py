@@ -1,40 +1,35 @@
 """The training and evaluation that all tasks share. A task supplies its sums and its scores."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from relit.models.compiling import compile_layers
+from relit.models.packing.classifier import UnpaddedClassifier
 from relit.models.packing.encoder import UnpaddedEncoder, encoder_inputs
 from relit.models.packing.runner import Unpadded
 from relit.models.recomputing import recompute_activations
 from relit.run.directory import RunDirectory
 from relit.runtime import ranks
 from relit.runtime.advice import hide_advice_on_tensor_cores
-from relit.runtime.deprecation import link_renamed
 from relit.runtime.errors import RelitError
+from relit.runtime.log import log
 
-from .core.adapted import AdaptedModule
 from .core.cpu_speedups import CpuSpeedups
 from .core.evaluation import Collector, Evaluated, EvaluationPass, Summary, write_file
-from .core.losses import LossHistory, Term, check_terms, scaled, vector, with_total
+from .core.logged import LoggedModule
+from .core.losses import Term, check_terms, scaled, vector, with_total
+from .core.old_hooks import OldHooks
 from .core.optimizer import OptimizerFactory, build_optimizer, parameter_groups
 from .core.precision import warn_of_lost_updates
 from .core.throughput import Throughput, hint_at_16_bits
 
-_RENAMED = {
-    "_loss_terms": "loss_terms",
-    "_evaluate": "evaluate_batch",
-    "_summarize": "summarize_split",
-}
 _Runner = TypeVar("_Runner", bound=Unpadded)
 
 
-class BaseModule(AdaptedModule):
+class BaseModule(LoggedModule, OldHooks):
     """Exact gradients and exact evaluation, from losses given as sums and counts.
 
     A subclass calls `load_network` in its `__init__` and defines `loss_terms`; for scores and
@@ -53,10 +48,6 @@ class BaseModule(AdaptedModule):
         term_weights: The loss is the sum of these terms' means, each times its weight.
     """
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        link_renamed(cls, _RENAMED)
-
     def __init__(
         self,
         lr: float = 5e-5,
@@ -68,21 +59,17 @@ class BaseModule(AdaptedModule):
         lora: dict[str, Any] | None = None,
         activation_checkpointing: bool = False,
     ) -> None:
-        super().__init__(lora)
+        super().__init__(lr, lora)
         if not (lr >= 0 and weight_decay >= 0):
             raise RelitError(f"lr and weight_decay must be at least 0, not {lr} and {weight_decay}")
         hide_advice_on_tensor_cores()
         self.lr = lr
         self.weight_decay = weight_decay
-        self.term_weights: dict[str, float] = {"loss": 1.0}
         self._optimizer_factory = optimizer
         self._packs, self._compiles = packing, compile
         self._recomputes = activation_checkpointing
         self._runners: dict[tuple[Any, ...], Any] = {}
-        self._history = LossHistory()
         self._step_counts: list[int | Tensor] | None = None
-        self._last_lr = lr
-        self._throughput: Throughput | None = None
         self._pass = EvaluationPass()
 
     # What a task defines.
@@ -107,17 +94,6 @@ class BaseModule(AdaptedModule):
         """The split's metrics and files, from each term's mean and all outputs in input order."""
         return Summary(means)
 
-    _loss_terms, _evaluate, _summarize = loss_terms, evaluate_batch, summarize_split
-
-    @property
-    def _loss_weights(self) -> dict[str, float]:
-        """The name under which an old `_loss_terms` declared its terms."""
-        return self.term_weights
-
-    @_loss_weights.setter
-    def _loss_weights(self, weights: dict[str, float]) -> None:
-        self.term_weights = weights
-
     # What a task calls.
 
     def run_encoder(self, batch: Mapping[str, Any], *outputs: str) -> tuple[Tensor, ...]:
@@ -127,6 +103,10 @@ class BaseModule(AdaptedModule):
         [examples, length, ...], with zeros at padding.
         """
         return self._runner(UnpaddedEncoder, outputs)(*encoder_inputs(batch))
+
+    def run_classifier(self, batch: Mapping[str, Any]) -> Tensor:
+        """A sequence classifier's logits, [rows, classes], for a batch as in `run_encoder`."""
+        return self._runner(UnpaddedClassifier).logits(*encoder_inputs(batch))
 
     def _runner(self, kind: type[_Runner], *options: Any) -> _Runner:
         """It is made anew for a network that the user has wrapped or replaced."""
@@ -150,12 +130,23 @@ class BaseModule(AdaptedModule):
         if stage == "fit" and self._recomputes:
             recompute_activations(self.model)
         if stage == "fit":
-            self._history, self._step_counts = LossHistory(), None
-            self._throughput = None
+            self._step_counts = None
+            self._warn_of_unexported_weights()
             hint_at_16_bits(self.trainer.strategy.root_device, self.trainer.precision)
             warn_of_lost_updates(self, self.trainer.precision, self.lr)
         if self._compiles and not compile_layers(self.model):
             raise RelitError(f"compile: found no transformer layer in {type(self.model).__name__}")
+
+    def _warn_of_unexported_weights(self) -> None:
+        exported = set(self.model.parameters())
+        trained = (
+            name for name, w in self.named_parameters() if w.requires_grad and w not in exported
+        )
+        if outside := sorted({name.partition(".")[0] for name in trained}):
+            log.warning(
+                f"the export will lack {type(self).__qualname__}'s {', '.join(outside)}, as it "
+                "holds only `model`; checkpoints hold all weights"
+            )
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         if self._throughput is None:
@@ -189,76 +180,6 @@ class BaseModule(AdaptedModule):
         if ranks.world_size() == 1:
             return [max(count, 1) for count in counts]
         return [*ranks.summed(vector(counts, self.device)).clamp(min=1)]
-
-    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        self._history.close_step()
-        self._last_lr = float(optimizer.param_groups[0]["lr"])
-        if self._saves_at_any_step():
-            self._record({"step": self.global_step + 1})
-
-    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
-        trainer = self.trainer
-        stepped = (batch_idx + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch
-        interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
-        if stepped and interval and (self.global_step % interval == 0 or trainer.should_stop):
-            position = self._position()
-            if self._saves_at_any_step():
-                del position["step"]  # Logged here too, it would outrank the next step's.
-            self._record_losses(position)
-
-    def on_train_epoch_end(self) -> None:
-        self._record_losses(self._position())
-
-    def _leave_out_step_if(self, skipped: Tensor) -> None:
-        self._history.leave_out_step_if(skipped)
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        checkpoint["relit_losses"] = self._history.state_dict() | {"lr": self._last_lr}
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        if "relit_losses" in checkpoint:
-            self._history.load_state_dict(checkpoint["relit_losses"])
-            self._last_lr = checkpoint["relit_losses"]["lr"]
-
-    def _training_summary(self, checkpoint: dict[str, Any]) -> dict[str, float]:
-        history = LossHistory()
-        history.load_state_dict(checkpoint["relit_losses"])
-        return history.summary(self.term_weights)
-
-    def _record_losses(self, position: dict[str, float]) -> None:
-        losses = self._history.flush(self.term_weights)
-        rate = {"lr": self._last_lr} if losses else {}
-        speed = self._throughput.flush() if losses and self._throughput else {}
-        self._record(position | losses | rate | speed, on_bar="loss_aggr")
-
-    def _saves_at_any_step(self) -> bool:
-        """Whether a ModelCheckpoint may name a file from the logged step between two log rows.
-
-        Only then is every step logged, as `self.log` is slow beside a small model's step.
-        """
-        triggers = ("_every_n_train_steps", "_train_time_interval", "save_on_exception")
-        return any(
-            getattr(callback, trigger, True)
-            for callback in self.trainer.checkpoint_callbacks
-            for trigger in triggers
-        )
-
-    def _position(self) -> dict[str, float]:
-        trainer = self.trainer
-        done = (trainer.fit_loop.batch_idx + 1) / trainer.num_training_batches
-        return {"step": self.global_step, "epoch": round(trainer.current_epoch + done, 2)}
-
-    def _record(self, values: Mapping[str, float], on_bar: str = "") -> None:
-        """Log values that are already the same on every rank."""
-        for name, value in values.items():
-            self.log(name, torch.tensor(value, dtype=torch.float64), prog_bar=name == on_bar)
-        if ranks.world_size() > 1:
-            with warnings.catch_warnings():
-                # Reading the values settles them, here where the needless advice can be hushed.
-                warnings.filterwarnings("ignore", message=".*sync_dist=True")
-                _ = self.trainer.callback_metrics
 
     # Evaluation.
 

@@ -1,6 +1,6 @@
 """Classes or a score from a text, or from a pair of them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,8 +13,6 @@ from transformers import AutoModelForSequenceClassification
 from relit.models.generation import evaluating
 from relit.models.heads import classes_of
 from relit.models.loading import Pretrained, TokenizerSource, max_positions
-from relit.models.packing.classifier import UnpaddedClassifier
-from relit.models.packing.encoder import encoder_inputs
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
 from relit.tasks.handshake import DataInfo, ModelInfo
@@ -81,7 +79,7 @@ class TextClassifierModule(Classifier):
         self.use_data_info(DataInfo(task=self._published_classes()))
 
     def classify(
-        self, texts: Sequence[str | tuple[str, str]], *, batch_size: int = 16, details: bool = False
+        self, texts: Iterable[str | tuple[str, str]], *, batch_size: int = 16, details: bool = False
     ) -> list[Any]:
         """The class, or the score, of each text. Cut texts are reported in a warning.
 
@@ -107,7 +105,7 @@ class TextClassifierModule(Classifier):
 
     def forward(self, batch: Any) -> Tensor:
         """Logits, [texts, classes], or scores, [texts, 1]."""
-        return self._runner(UnpaddedClassifier).logits(*encoder_inputs(batch))
+        return self.run_classifier(batch)
 
     def model_info(self) -> ModelInfo:
         names = ("label_set", MAX_LENGTH, PUBLISHED_CLASSES)
@@ -137,10 +135,13 @@ class TextClassifierModule(Classifier):
         return batch | {"lengths": [len(row["input_ids"]) for row in rows]}
 
 
-def _as_pairs(texts: Sequence[Any]) -> list[tuple[str, str | None]]:
+def _as_pairs(given: Iterable[Any]) -> list[tuple[str, str | None]]:
     def is_pair(item: Any) -> bool:
         return isinstance(item, tuple | list) and [isinstance(x, str) for x in item] == [True] * 2
 
-    if isinstance(texts, str) or not all(isinstance(one, str) or is_pair(one) for one in texts):
+    texts = list(given)
+    if isinstance(given, str | Mapping) or not all(
+        isinstance(one, str) or is_pair(one) for one in texts
+    ):
         raise RelitError("classify takes a list of texts or pairs, such as classify(['Fine.'])")
     return [(one, None) if isinstance(one, str) else (one[0], one[1] or None) for one in texts]

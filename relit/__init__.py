@@ -6,6 +6,7 @@ Public names are those in `__all__` here and in the subpackages. Importing this 
 from typing import TYPE_CHECKING, Any
 
 from relit.runtime import log  # noqa: F401  Sets up the logger.
+from relit.runtime.deprecation import MovedModules
 from relit.runtime.errors import RelitError
 from relit.runtime.signals import hold_signals
 
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["RelitError", "fit", "hold_signals"]
+
+MovedModules.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -9,6 +9,8 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
+from relit.runtime.errors import RelitError
+
 from ..sources.files import file_signature
 from ..sources.formats import Records
 from ..sources.naming import Columns, Quoting, ReadOptions
@@ -41,6 +43,19 @@ class DataOptions:
     @classmethod
     def of(cls, data: object) -> Self:
         return cls(**{field.name: getattr(data, field.name) for field in fields(cls)})
+
+    def check(self) -> None:
+        for split in ("val", "test"):
+            if getattr(self, f"{split}_fraction") and getattr(self, split) is not None:
+                raise RelitError(f"give either {split} or {split}_fraction, not both")
+        fractions = (self.val_fraction, self.test_fraction)
+        if min(fractions) < 0 or sum(fractions) > 1 - 1e-9:
+            raise RelitError(
+                "val_fraction and test_fraction must be at least 0 and total less than 1, "
+                f"but are {self.val_fraction} and {self.test_fraction}"
+            )
+        if self.bad_records not in (Policy.STOP, Policy.SKIP):
+            raise RelitError(f"bad_records is stop or skip, not {self.bad_records!r}")
 
     @property
     def policy(self) -> Policy:

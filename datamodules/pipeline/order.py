@@ -12,7 +12,7 @@ from relit.runtime.seeds import derive
 
 
 @dataclass(frozen=True)
-class Layout:
+class StepLayout:
     batch_size: int
     accumulate: int = 1
     rank: int = 0
@@ -34,7 +34,7 @@ def longest_first(lists: pa.ChunkedArray) -> np.ndarray:
 
 
 def steps(
-    order: np.ndarray | range, layout: Layout, start: int, stop: int
+    order: np.ndarray | range, layout: StepLayout, start: int, stop: int
 ) -> Iterator[list[list[int]]]:
     """This rank's micro-batches `start` to `stop`, grouped by optimiser step.
 

@@ -61,6 +61,11 @@ class StreamPreparation(Preparation):
         self._carved: list[splits.Carved] | None = None
 
     def records(self, split: str) -> Prepared:
+        if self.task.code_key:
+            raise RelitError(
+                f"{self.task.name}.configure_task asks for all {split} records, which a stream "
+                "does not have; give what it draws from them as an option, or turn streaming off"
+            )
         raise RelitError(
             f"a stream needs a ready tokenizer, but {self.task.name} would build one from all "
             f"of the {split} data; give the module `tokenizer`, or turn streaming off"

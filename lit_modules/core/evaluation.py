@@ -39,8 +39,8 @@ class Summary:
 
     Attributes:
         metrics: They are logged and stored with the split's prefix, as in `test_f1`.
-        files: By name in the split's folder: bytes or an open binary file, a JSON value, or for
-            `.jsonl` a list of them.
+        files: By name in the split's folder: text, bytes or an open binary file, a JSON value, or
+            for `.jsonl` a list of them.
     """
 
     metrics: dict[str, float]
@@ -75,7 +75,9 @@ class EvaluationPass:
 
     def _keep(self, batch: Batch, evaluated: Evaluated) -> None:
         for name, term in evaluated.terms.items():
-            self._terms[name].append(vector(list(term), term.total.device))
+            # A score may have been counted on the host, so its total need not be a tensor.
+            devices = [one.device for one in term if isinstance(one, torch.Tensor)]
+            self._terms[name].append(vector(list(term), (*devices, torch.device("cpu"))[0]))
         # A foreign loader gives no positions, so its outputs stay in order of arrival.
         arrival = range(self._examples, self._examples + len(evaluated.outputs))
         index = batch.get("index", arrival)
@@ -121,6 +123,8 @@ def write_file(path: Path, content: Any) -> None:
         with content, atomic.replacing(path) as partial, partial.open("wb") as file:
             content.seek(0)
             shutil.copyfileobj(content, file)
+    elif isinstance(content, str) and path.suffix != ".json":
+        atomic.write_text(path, content)
     elif isinstance(content, bytes):
         atomic.write_bytes(path, content)
     else:

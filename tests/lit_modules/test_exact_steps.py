@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForQuestionAnswering
 
 from relit.callbacks import MinLRCosine
 from relit.datamodules import QADataModule
-from relit.datamodules.pipeline.order import Layout, epoch_order, steps
+from relit.datamodules.pipeline.order import StepLayout, epoch_order, steps
 from relit.lit_modules import QAModule
 from tests.support import processes, tiny_qa
 from tests.support.toy_module import BeforeStep, quiet_trainer
@@ -149,7 +149,7 @@ def test_every_layout_of_a_global_batch_sees_the_same_examples_in_each_step():
         count, factors = rng.randint(1, 90), [rng.randint(1, 4) for _ in range(3)]
         batch_size, accumulate, ranks = factors
         order, size = epoch_order(count, rng.randrange(99), rng.randrange(9)), np.prod(factors)
-        layouts = [Layout(batch_size, accumulate, rank, ranks) for rank in range(ranks)]
+        layouts = [StepLayout(batch_size, accumulate, rank, ranks) for rank in range(ranks)]
         by_rank = [steps(order, layout, 0, layout.batch_count(count)) for layout in layouts]
         seen = [
             sorted(index for batches in step for batch in batches for index in batch)

@@ -9,17 +9,23 @@ from dataclasses import dataclass
 import pytest
 import torch
 from lightning import seed_everything
-from transformers import AutoModelForTokenClassification, AutoTokenizer, pipeline
+from torch.nn.functional import cross_entropy
+from transformers import (
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+    AutoTokenizer,
+    pipeline,
+)
 
 import relit
 from examples.ner import TaggedWords, Tagger
 from relit import RelitError
 from relit.datamodules import DataInfo, TaskDataModule
-from relit.lit_modules import BaseModule, Evaluated, Term
+from relit.lit_modules import BaseModule, Evaluated, Summary, Term
 from tests.conftest import ROOT
 from tests.support import processes, tiny_qa
 from tests.support.resuming import SignalAt, run_state
-from tests.support.tiny_classifier import TAGS, network, save, sentences
+from tests.support.tiny_classifier import TAGS, network, save, sentences, texts
 from tests.support.tiny_pixels import trainer
 from tests.support.toy_module import BeforeStep, quiet_trainer
 
@@ -206,6 +212,78 @@ def test_what_the_data_decides_is_kept_in_checkpoints_and_the_export(bert, tmp_p
     checkpoint = next(tmp_path.glob("checkpoints/*.ckpt"))
     trainer(tmp_path).test(loaded, TaggedWords(test=sentences(2)), ckpt_path=checkpoint)
     assert loaded.model.config.longest == Tagger(tmp_path / "model").model.config.longest == longest
+
+
+class Choices(TaskDataModule):
+    record_fields = ("endings", "label")
+
+    def encode_records(self, records, split, notes):
+        for one in records:
+            yield {
+                "rows": self.active_tokenizer(one["endings"])["input_ids"],
+                "label": one["label"],
+            }
+
+    def collate_examples(self, examples, split):
+        rows = [{"input_ids": ids} for one in examples for ids in one["rows"]]
+        labels = torch.tensor([one["label"] for one in examples])
+        return super().collate_examples(rows, split) | {"labels": labels}
+
+    def count_targets(self, batch):
+        return {"loss": len(batch["labels"])}
+
+
+class Chooser(BaseModule):
+    def __init__(self, pretrained):
+        super().__init__()
+        self.load_network(pretrained, AutoModelForSequenceClassification)
+
+    def loss_terms(self, batch):
+        logits = self.run_classifier(batch).view(len(batch["labels"]), -1)
+        return {"loss": Term(cross_entropy(logits, batch["labels"], reduction="sum"), len(logits))}
+
+    def evaluate_batch(self, batch, split):
+        firsts = Term(batch["labels"].tolist().count(0), len(batch["labels"]))
+        return Evaluated(self.loss_terms(batch) | {"firsts": firsts})
+
+    def summarize_split(self, means, outputs, split):
+        return Summary(means, {"report.txt": "one\ntwo\n"})
+
+
+def test_multiple_choice_runs_on_a_pooled_head(tmp_path):
+    folder, endings = save(tmp_path / "bert", network(num_labels=1)), [t["text"] for t in texts(15)]
+    records = [{"endings": endings[3 * n : 3 * n + 3], "label": n % 3} for n in range(5)]
+    module = Chooser(folder)
+    (scores,) = trainer(tmp_path).test(module, Choices(test=records, batch_size=2))
+    singly = [module.model(**module.tokenizer(one, return_tensors="pt")).logits for one in endings]
+    expected = cross_entropy(torch.cat(singly).view(5, 3), torch.arange(5) % 3)
+    assert scores["test_loss"] == pytest.approx(expected.item()) and scores["test_firsts"] == 0.4
+    assert (tmp_path / "test/report.txt").read_text() == "one\ntwo\n"
+    with pytest.raises(RelitError, match=r"not one for each token; .* use run_classifier"):
+        module.run_encoder({"input_ids": torch.tensor([[2, 7, 3]])}, "logits")
+
+
+def test_weights_that_the_export_would_lack_are_named(bert, caplog):
+    module = Tagger(bert)
+    module.head, module.teacher = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1).requires_grad_(False)
+    quiet_trainer(max_steps=1).fit(module, TaggedWords(sentences(2)))
+    assert "the export will lack Tagger's head, as" in caplog.text
+
+
+def test_a_task_written_for_the_first_release_trains_and_exports(bert, tmp_path):
+    with pytest.warns(DeprecationWarning):
+        old = runpy.run_path(str(ROOT / "tests/lit_modules/underscore_task.py"))
+    module, data = old["Module"](bert), old["Data"](texts(8), test=[{"text": "red blue"}])
+    relit.fit(trainer(tmp_path, max_epochs=1), module, data)
+    results = json.loads((tmp_path / "all_results.json").read_text())
+    assert results["test_tokens"] == 4 and module.accepted and data.answered
+    ids = module.tokenizer("red blue", return_tensors="pt")["input_ids"]
+    exported = AutoModelForTokenClassification.from_pretrained(tmp_path / "model")
+    assert results["test_loss"] == pytest.approx(2 * exported(ids, labels=ids % 2).loss.item())
+    with pytest.raises(RelitError, match="max_length is too large"):
+        old["Data"](texts(8), max_length=9).show_batch(module)
+    with pytest.warns(FutureWarning, match="no longer calls Reading._read; define locate_source"):
+        type("Reading", (old["Data"],), {"_read": None})
 
 
 def test_the_example_is_short_and_uses_public_names_only():

@@ -59,7 +59,5 @@ class UnpaddedClassifier(UnpaddedEncoder):
         if self.strategy is None and getattr(config, "is_encoder_decoder", False):
             is_last = mask & ~nn.functional.pad(mask[:, 1:], (0, 1))
             ids = torch.where(is_last, config.eos_token_id, ids)  # type: ignore[union-attr]
-        (logits,) = super()._forward_padded(
-            [PaddedRows(tensors | {"input_ids": ids}, rows.lengths)]
-        )
+        (logits,) = self._stock_outputs(PaddedRows(tensors | {"input_ids": ids}, rows.lengths))
         return (logits[:, None].expand(-1, mask.shape[1], -1),)

@@ -42,6 +42,16 @@ class UnpaddedEncoder(Unpadded):
 
     def _forward_padded(self, sides: Sequence[PaddedRows]) -> tuple[Tensor, ...]:
         (rows,) = sides
+        outputs = self._stock_outputs(rows)
+        for name, output in zip(self.outputs, outputs, strict=True):
+            if output.shape[:2] != rows.ids.shape:
+                raise RelitError(
+                    f"{type(self.model).__name__} gives {name} of shape {list(output.shape)}, not "
+                    "one for each token; for a sequence classifier, use run_classifier"
+                )
+        return outputs
+
+    def _stock_outputs(self, rows: PaddedRows) -> tuple[Tensor, ...]:
         mask = self._accepted(attention_mask=rows.layout.mask.long())
         result = self.model(**rows.tensors, **mask)
         return tuple(named_output(result, name) for name in self.outputs)

@@ -6,13 +6,13 @@ from dataclasses import replace
 from relit.runtime.progress import Progress
 from relit.runtime.seeds import globals_kept
 
-from .pipeline.batching import LoadedBatcher, Report, StepBatcher
-from .pipeline.preparation import NothingLeft, Preparation
-from .pipeline.skipped import in_listing
-from .sources.faults import BadRecord
-from .streaming.batching import StreamBatcher
-from .streaming.order import StreamPlan
-from .streaming.reading import Stream
+from ..pipeline.batching import LoadedBatcher, Report, StepBatcher
+from ..pipeline.preparation import NothingLeft, Preparation
+from ..pipeline.skipped import in_listing
+from ..sources.faults import BadRecord
+from ..streaming.batching import StreamBatcher
+from ..streaming.order import StreamPlan
+from ..streaming.reading import Stream
 
 _AT_ONCE = 16
 

@@ -1,12 +1,12 @@
-"""Keeps the subclasses working that were written on `BaseDataModule`'s underscore hooks."""
+"""The base of tasks that were written directly on `BaseDataModule`'s underscore hooks."""
 
 from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import default_collate
 
-from .pipeline.description import Task
-from .task import TaskDataModule
+from ..pipeline.description import Task
+from ..task import TaskDataModule
 
 
 class OldStyleTask(TaskDataModule):

@@ -1,0 +1,1 @@
+"""What `BaseDataModule` is built from: one way into both pipelines, loaded and streamed."""

@@ -65,8 +65,18 @@ def replace_export(folder: Path, write: Callable[[Path], object]) -> None:
 
 def refuse_foreign_folder(folder: Path) -> None:
     is_free = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
-    if not (is_free or Ledger(folder).path.exists()):
+    if not (is_free or _is_export(folder)):
         raise RelitError(f"{folder} is not an export of relit's; name a new or empty folder")
+
+
+def _is_export(folder: Path) -> bool:
+    """A run has a ledger too, and an export in its place would delete all that it lists."""
+    ledger = Ledger(folder)
+    names = ledger.names()
+    if not names:  # A kill may have cut the first export short.
+        return ledger.path.exists()
+    has_model = any(name == "config.json" or name.endswith(".safetensors") for name in names)
+    return has_model and "progress.json" not in names
 
 
 @contextmanager

@@ -82,6 +82,13 @@ def test_a_stopped_run_of_any_module_exports_its_state_dict(tmp_path):
     assert files(tmp_path / "copy") == files(tmp_path / "model")
 
 
+def test_a_run_directory_is_not_taken_for_an_earlier_export(run):
+    before = {path: path.stat().st_mtime_ns for path in run.rglob("*")}
+    with pytest.raises(RelitError, match="is not an export of relit's"):
+        export([str(run), str(run)])
+    assert {path: path.stat().st_mtime_ns for path in run.rglob("*")} == before
+
+
 def test_only_a_new_or_empty_folder_or_an_export_is_written(run, tmp_path, monkeypatch):
     own.put(tmp_path, "mine/model.safetensors", "file")
     for name in ("mine", "file"):

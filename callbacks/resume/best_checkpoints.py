@@ -8,6 +8,7 @@ from lightning import Trainer
 
 from relit.metrics.directions import best_mode
 from relit.runtime.errors import RelitError
+from relit.runtime.log import log
 from relit.tasks.handshake import AveragesLosses
 
 from . import lightning_state
@@ -50,6 +51,7 @@ def follow_move(trainer: Trainer, checkpoint: dict[str, Any]) -> dict[str, str]:
     for saver in lightning_state.savers(trainer):
         state = checkpoint["callbacks"].get(saver.state_key)
         if state is None:
+            _warn_of_forgotten_scores(saver.monitor, checkpoint)
             continue
         folders[str(state["dirpath"])] = state["dirpath"] = str(saver.dirpath)
         for key in _PATH_KEYS:
@@ -57,6 +59,16 @@ def follow_move(trainer: Trainer, checkpoint: dict[str, Any]) -> dict[str, str]:
         scores = state["best_k_models"].items()
         state["best_k_models"] = {_moved(path, folders): score for path, score in scores}
     return folders
+
+
+def _warn_of_forgotten_scores(monitor: str | None, checkpoint: dict[str, Any]) -> None:
+    """Lightning finds a callback's state by its options, so a corrected `mode` finds none."""
+    states = checkpoint["callbacks"].values()
+    if monitor and any(s.get("monitor") == monitor and s.get("best_model_path") for s in states):
+        log.warning(
+            f"the ModelCheckpoint for {monitor} has another mode or interval than before, so its "
+            f"best is chosen from step {checkpoint['global_step']:,} on"
+        )
 
 
 def _moved(path: str, folders: Mapping[str, str]) -> str:

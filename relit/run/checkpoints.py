@@ -10,9 +10,11 @@ from typing import IO, Any
 
 import torch
 
+from relit.metrics.directions import best_mode
 from relit.run import versions
 from relit.run.directory import RunDirectory
 from relit.runtime.errors import RelitError
+from relit.runtime.log import log
 
 RESUME_KEY = "relit_resume"
 _RESUME_NAME = re.compile(r"resume-\d+\.ckpt")
@@ -103,9 +105,16 @@ def resume_checkpoints(folder: Path) -> list[Path]:
 def best_checkpoint(run: RunDirectory) -> Path:
     """As recorded in the newest resume checkpoint, so that any process can ask."""
     newest = resume_checkpoints(run.checkpoints)
-    states = read_outline(newest[0])["callbacks"].values() if newest else ()
-    for state in states:
+    checkpoint = read_outline(newest[0]) if newest else {"callbacks": {}}
+    for key, state in checkpoint["callbacks"].items():
         if state.get("monitor") and state.get("best_model_path"):
+            # relit 0.1.0 let a score be minimised. Lightning keeps the mode only in this key.
+            is_score = "relit_blueprint" in checkpoint and best_mode(state["monitor"]) == "max"
+            if is_score and "'mode': 'min'" in key:
+                log.warning(
+                    f"the best checkpoint of {run.root} has the lowest {state['monitor']}, as it "
+                    "was chosen with mode min; relit export takes any other checkpoint"
+                )
             return located(state["best_model_path"], run)
     raise RelitError(f"{run.root} has no best checkpoint; no monitored validation has run")
 

@@ -93,7 +93,7 @@ def test_a_kill_just_after_a_save_leaves_no_superseded_best_behind(tmp_path, mon
 
 def fit_task(root, *callbacks, **options):
     records = [{"text": text} for text in tiny_causal.texts(5)]
-    options |= {"default_root_dir": root, "max_epochs": 1, "enable_checkpointing": True}
+    options = {"default_root_dir": root, "max_epochs": 1, "enable_checkpointing": True} | options
     data = CausalLMDataModule(records, records, batch_size=1)
     return relit.fit(quiet_trainer(*callbacks, **options), tiny_causal.module(), data)
 
@@ -110,6 +110,17 @@ def fit_task(root, *callbacks, **options):
 def test_a_mode_against_the_metric_is_refused(callback, remedy, tmp_path):
     with pytest.raises(RelitError, match=f"set its mode to {remedy}"):
         fit_task(tmp_path, callback)
+
+
+def test_a_run_that_minimised_a_score_says_so_and_goes_on(tmp_path, monkeypatch, caplog):
+    with monkeypatch.context() as patch:  # The first release had no such check.
+        patch.setattr("relit.callbacks.resume.best_checkpoints.refuse_wrong_modes", id)
+        fit_task(tmp_path, ModelCheckpoint(monitor="eval_accuracy"))
+    checkpoints.best_checkpoint(RunDirectory(tmp_path))
+    assert "has the lowest eval_accuracy" in caplog.text
+    fit_task(tmp_path, ModelCheckpoint(monitor="eval_accuracy", mode="max"), max_epochs=2)
+    assert "its best is chosen from step 5 on" in caplog.text
+    assert checkpoints.read(checkpoints.best_checkpoint(RunDirectory(tmp_path)))["epoch"] == 1
 
 
 def test_directions():

@@ -3,9 +3,11 @@
 import itertools
 import os
 import shutil
+import socket
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from relit.run import checkpoints
 from relit.run.directory import RunDirectory
@@ -15,26 +17,37 @@ from relit.runtime.errors import RelitError
 from relit.runtime.log import log
 
 _RECORD_FILE = ".relit-started-over"
+_UNNAMED_LAUNCH = "none"  # This is torchrun's id when it is given no --rdzv-id.
 
 
-def _job() -> tuple[str | None, list[int]]:
-    """The id under which SLURM or torchrun repeats this command, and how often each has."""
-    job = os.environ.get("SLURM_JOB_ID") or os.environ.get("TORCHELASTIC_RUN_ID")
-    counters = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
-    return job, [int(os.environ.get(name) or 0) for name in counters]
+def _this_start() -> dict[str, Any]:
+    """What tells SLURM's or torchrun's repeat of a command from the command given anew."""
+    variable = os.environ.get
+    return {
+        "job": variable("SLURM_JOB_ID"),
+        # A job inherits the count of the one that submitted it, so any change is a requeue.
+        "allocation": [variable("SLURM_RESTART_COUNT"), variable("SLURM_JOB_START_TIME")],
+        "launch": variable("TORCHELASTIC_RUN_ID"),
+        "launcher": [socket.gethostname(), os.getppid()],
+        "restarts": int(variable("TORCHELASTIC_RESTART_COUNT") or 0),
+    }
 
 
 def is_due(run: RunDirectory) -> bool:
     """False in a restart of the job that started over, which has the flag too but must resume.
 
-    Every rank gets the same answer, whether or not rank zero has moved the files yet.
+    The record is written last, so a rank that finds it never meets the old run's files.
     """
-    job, restarts = _job()
-    path = run.root / _RECORD_FILE
-    if job is None or not path.exists():
+    path, now = run.root / _RECORD_FILE, _this_start()
+    if not path.exists() or (then := atomic.read_json(path))["job"] != now["job"]:
         return True
-    record = atomic.read_json(path)
-    return record["job"] != job or record["restarts"] >= restarts
+    if now["job"] is not None and then["allocation"] != now["allocation"]:
+        return False
+    if now["launch"] is None or then["launch"] != now["launch"]:
+        return True
+    # torchrun does not count a restart that another node causes, so its id has to decide.
+    is_restart = then["launcher"] == now["launcher"] or then["restarts"] < now["restarts"]
+    return now["launch"] == _UNNAMED_LAUNCH and not is_restart
 
 
 def refuse_to_move(run: RunDirectory, inputs: dict[str, object]) -> None:
@@ -68,9 +81,9 @@ def move_aside(run: RunDirectory, logs: Iterable[Path] = ()) -> None:
                 with suppress(OSError):  # It holds other files.
                     (run.root / folder).rmdir()
         log.info(f"moved the old run to {aside}; to resume the new one, leave out --start_over")
-    job, restarts = _job()
-    if job is not None:
-        atomic.write_json(run.root / _RECORD_FILE, {"job": job, "restarts": restarts})
+    start = _this_start()
+    if start["job"] or start["launch"]:
+        atomic.write_json(run.root / _RECORD_FILE, start)
 
 
 def _run_files(run: RunDirectory) -> list[Path]:

@@ -2,6 +2,7 @@
 
 import sys
 from argparse import ArgumentError
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,27 +23,12 @@ from relit.run.weights import exported_checkpoint, load_weights, newest_checkpoi
 from relit.runtime import atomic
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
-from relit.workflow.equipment import equip, trainer_options
+from relit.workflow.equipment import equip, trainer_options, watching_the_build
 from relit.workflow.other_evaluations import results_folder
 from relit.workflow.results import report
+from relit.workflow.saved_config import SavedConfig
 
 __all__: list[str] = []
-
-
-class _SaveConfig(Callback):
-    def __init__(self, text: str) -> None:
-        self._text = text
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage == "fit" and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            run = RunDirectory(trainer.default_root_dir)
-            run.refuse_foreign(run.config)
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # Only now has Requeue accepted these settings as the same run's.
-        if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            run = RunDirectory(trainer.default_root_dir)
-            atomic.write_text(run.claim(run.config), self._text)
 
 
 class _MatmulPrecision(Callback):
@@ -157,7 +143,8 @@ class RelitCLI(LightningCLI):
         model = config[self.subcommand].model
         model.dict_kwargs = {**model.get("dict_kwargs", {}), "_trained_source": source}
         instantiators = [(_make_module, LightningModule, True)]
-        with revisions.pinning({} if self._starts_over() else revisions.recorded(self._run)):
+        commits = {} if self._starts_over() else revisions.recorded(self._run)
+        with self._watching(options.trainer), revisions.pinning(commits):
             self.config_init = self.parser.instantiate(config, instantiators=instantiators)
         self.model = self.config_init[self.subcommand].model
         self.datamodule = self.config_init[self.subcommand].get("data")
@@ -172,7 +159,7 @@ class RelitCLI(LightningCLI):
         except ValueError as error:
             raise RelitError(f"trainer: {error}") from error
         if self.subcommand == "fit":
-            trainer.callbacks.append(_SaveConfig(self._config_text()))  # type: ignore[attr-defined]
+            trainer.callbacks.append(SavedConfig(self._config_text()))  # type: ignore[attr-defined]
         if precision := self.config[self.subcommand].matmul_precision:
             trainer.callbacks.append(_MatmulPrecision(precision))  # type: ignore[attr-defined]
         equip(trainer, self.model)
@@ -197,6 +184,9 @@ class RelitCLI(LightningCLI):
         self.trainer.predict(model, datamodule=datamodule, return_predictions=False)
         if isinstance(model, BaseModule):
             log.info(f"the predictions are in {self._run.root / 'predict'}")
+
+    def _watching(self, trainer_config: Any) -> AbstractContextManager[None]:
+        return watching_the_build(trainer_config, self._run.root)
 
     def _config_text(self) -> str:
         return self._parser(self.subcommand).dump(self._stored_options, skip_none=False)
@@ -248,7 +238,7 @@ class RelitCLI(LightningCLI):
         self._load_weights(model)
         if writes and output.root != self._run.root:
             self._run.claim(output.root)
-            atomic.write_text(output.claim(output.config), self._config_text())
+            SavedConfig(self._config_text()).write(output)
             log.info(f"the run's own results are kept; these go to {output.root}")
         scores = evaluate(model, datamodule=data, verbose=False)
         results = report(self.trainer, prefix, scores, data)

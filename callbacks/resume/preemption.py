@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from enum import IntEnum
+from pathlib import Path
 from threading import Thread
 from typing import NoReturn
 
@@ -63,25 +64,29 @@ class Preemption:
         self._collective_timeout = lightning_state.extend_collective_timeout(
             trainer, self._longest_wait()
         )
+        with self.watching_rank(trainer.default_root_dir, trainer.global_rank, trainer.world_size):
+            yield
+
+    @contextmanager
+    def watching_rank(self, root: str | Path, rank: int, world_size: int) -> Iterator[None]:
+        """The part of `watching` that needs no trainer."""
+        settings = watchdog.Settings(
+            hang_seconds=self._hang_seconds,
+            grace_seconds=self._grace_seconds,
+            requeue_signal=self._requeue_signal,
+            exit_code=self._exit_code,
+            rank=rank,
+            world_size=world_size,
+        )
         with ExitStack() as stack:
             stack.enter_context(signals.holding(self._signals))
             if self._watched_pid != os.getpid():  # A spawned rank has a copy of this object.
                 self._watched_pid = os.getpid()
                 stack.callback(setattr, self, "_watched_pid", None)
-                self._attempt = Attempt.begin(trainer.default_root_dir)
+                self._attempt = Attempt.begin(root)
                 if self._hang_seconds or self._grace_seconds:
-                    stack.enter_context(watchdog.watching(self._settings(trainer), self._attempt))
+                    stack.enter_context(watchdog.watching(settings, self._attempt))
             yield
-
-    def _settings(self, trainer: Trainer) -> watchdog.Settings:
-        return watchdog.Settings(
-            hang_seconds=self._hang_seconds,
-            grace_seconds=self._grace_seconds,
-            requeue_signal=self._requeue_signal,
-            exit_code=self._exit_code,
-            rank=trainer.global_rank,
-            world_size=trainer.world_size,
-        )
 
     def _longest_wait(self) -> timedelta:
         """A collective that timed out would end the job before the watchdog could act.

@@ -34,7 +34,6 @@ class RunDirectory:
             raise RelitError(f"default_root_dir must be a local or mounted folder, not {root}")
         refuse_placeholders(root)
         self.root = Path(root)
-        self.config = self.root / "config.yaml"
         self.checkpoints = self.root / "checkpoints"
         self.metrics = self.root / "metrics.csv"
         self.curves = self.root / "curves.png"
@@ -53,6 +52,14 @@ class RunDirectory:
 
     def results(self, prefix: str) -> Path:
         return self.root / f"{prefix}_results.json"
+
+    @property
+    def config(self) -> Path:
+        """Where the resolved config goes. It gives way to a config.yaml of the user's."""
+        usual, beside = self.root / "config.yaml", self.root / "config.resolved.yaml"
+        is_edited = usual.is_file() and not recognition.is_saved_config(usual)
+        has_given_way = beside.exists() and not self.is_foreign(beside)
+        return beside if is_edited or has_given_way or self.is_foreign(usual) else usual
 
     @property
     def finished(self) -> bool:

@@ -35,8 +35,9 @@ def run_files(root: Path) -> list[Path]:
     has_exported = has_trained and ("train" in scored or root / "run.json" in found)
     found += [root / f"{name}_results.json" for name in scored]
     if has_trained:
-        heads = {"config.yaml": b"# lightning.pytorch==", "metrics.csv": b"step,epoch"}
-        found += [root / name for name, head in heads.items() if _starts_with(root / name, head)]
+        found += filter(is_saved_config, _matches(root, ["config.yaml", "config.resolved.yaml"]))
+        if _starts_with(root / "metrics.csv", b"step,epoch"):
+            found.append(root / "metrics.csv")
         found += [path for path in root.glob("checkpoints/*.ckpt") if holds(path, _STAMP)]
         found += _matches(root, ["wandb_id.txt", "images/train_image_input-*.png"])
         found += [weights.parent for weights in root.glob("epochs/[0-9]*/*.safetensors")]
@@ -51,6 +52,10 @@ def run_files(root: Path) -> list[Path]:
 
 def export_files(folder: Path) -> list[Path]:
     return _matches(folder, _EXPORT)
+
+
+def is_saved_config(path: Path) -> bool:
+    return _starts_with(path, b"# lightning.pytorch==")
 
 
 def holds(checkpoint: Path, key: str) -> bool | None:

@@ -1,18 +1,23 @@
 """The callbacks and the logger that the command line and `relit.fit` add to a trainer."""
 
+import os
 import sys
+from contextlib import AbstractContextManager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, RichProgressBar, TQDMProgressBar
+from lightning.pytorch.utilities import rank_zero_only
 
 from relit.callbacks import ImageLogger, Requeue
 from relit.callbacks.progress_lines import ProgressLines
 from relit.callbacks.resume import lightning_state
 from relit.callbacks.resume.metrics_logger import MetricsLogger
 from relit.tasks.handshake import DrawsPictures
+
+_WATCH_OPTIONS = ("signal", "exit_code", "hang_minutes", "grace_seconds")
 
 
 def trainer_options(given: Any, root: Path) -> dict[str, Any]:
@@ -49,6 +54,15 @@ def equip(trainer: Trainer, model: LightningModule) -> Requeue:
         if lacks(ProgressLines):
             callbacks.append(ProgressLines())
     return next(callback for callback in callbacks if isinstance(callback, Requeue))
+
+
+def watching_the_build(given: Any, root: Path) -> AbstractContextManager[None]:
+    """The watchdog of a config's `Requeue`, for a download that hangs before a trainer exists."""
+    arguments = (callback.get("init_args") or {} for callback in _as_list(given.callbacks))
+    found: Any = next((one for one in arguments if "hang_minutes" in one), {})
+    requeue = Requeue(**{name: found[name] for name in _WATCH_OPTIONS if name in found})
+    world_size = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_NTASKS") or 1)
+    return requeue._preemption.watching_rank(root, rank_zero_only.rank, world_size)
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from lightning import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from relit.callbacks.resume import lightning_state
 from relit.callbacks.resume.own_files import refuse_foreign_predictions
 from relit.callbacks.resume.trainer_setup import flush_loggers
 from relit.datamodules import BaseDataModule
@@ -21,6 +22,7 @@ from .description import describe
 from .equipment import equip
 from .finished import is_finished
 from .results import report, training_results
+from .saved_config import SavedConfig
 
 # From the prefix of a split's results to the name of its data.
 _SPLITS = {"eval": "val", "test": "test"}
@@ -59,11 +61,17 @@ def fit(
     scored = scored_splits(trainer, model, datamodule)
     if start_over and trainer.global_step:
         raise RelitError("start_over needs a new Trainer and a new module, as these have trained")
-    start_over = start_over and starting_over.is_due(run)
+    if start_over and not (start_over := starting_over.is_due(run)):
+        log.info(
+            f"{run.root} resumes, as this job has started over already; "
+            "a new SLURM job, or another --rdzv-id for torchrun, starts over again"
+        )
     if start_over and trainer.is_global_zero:
-        inputs = {"ckpt_path": ckpt_path, "pretrained": model.hparams.get("pretrained")}
-        starting_over.refuse_to_move(run, inputs)
+        inputs = {name: model.hparams.get(name) for name in ("pretrained", "tokenizer")}
+        starting_over.refuse_to_move(run, inputs | {"ckpt_path": ckpt_path})
     with requeue._owning(trainer, start_over):
+        if start_over and trainer.is_global_zero:
+            _restore_config(trainer, run)
         # The other ranks may see the old run while rank zero moves it.
         if trainer.is_global_zero or not start_over:
             if is_finished(run, description, model, datamodule):
@@ -118,6 +126,13 @@ def refuse_foreign_outputs(
     if exports_adapter(model):
         run.refuse_foreign(run.adapter)
     refuse_foreign_predictions(run, model, *scored)
+
+
+def _restore_config(trainer: Trainer, run: RunDirectory) -> None:
+    """The command may name the config that has just moved, and ranks and requeues read it again."""
+    for callback in lightning_state.callbacks(trainer):
+        if isinstance(callback, SavedConfig):
+            callback.write(run)
 
 
 def _load_final_weights(run: RunDirectory, model: LightningModule, best: bool) -> None:

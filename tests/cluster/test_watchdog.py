@@ -235,6 +235,18 @@ def test_a_hung_rank_is_requeued_once_from_the_last_checkpoint(tmp_path, hung):
     assert all(outcome.code for outcome in outcomes)
 
 
+class HangsWhileBuilt(Regressor):
+    def __init__(self):
+        threading.Event().wait()
+
+
+def test_the_command_watches_the_building_of_the_model(tmp_path):
+    options = (f"--model={__name__}.HangsWhileBuilt", "--trainer.callbacks=Requeue")
+    options += ("--trainer.callbacks.hang_minutes=0.03", "--trainer.callbacks.exit_code=9")
+    output = processes.relit("fit", *options, env=fake_scontrol(tmp_path), code=9)
+    assert "in __init__" in output.partition(REPORT)[2] and len(calls(tmp_path)) == 1
+
+
 def work_for_long():
     for _ in slowly(15):
         progress.advanced()

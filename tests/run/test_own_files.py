@@ -116,6 +116,17 @@ def test_a_users_files_among_relits_outlast_a_longer_run(tmp_path):
     assert run_state(tmp_path / "run") == run_state(tmp_path / "unbroken")
 
 
+@pytest.mark.slow
+def test_a_users_config_in_the_run_directory_trains_and_stays(tmp_path):
+    config = tiny_qa.write_config(tmp_path, trainer={"default_root_dir": ".", "max_steps": 1})
+    mine = (tmp_path / "config.yaml").read_text()
+    processes.relit("fit", *config, cwd=tmp_path)
+    processes.relit("fit", *config, "--start_over", "--model.lr=0.5", cwd=tmp_path)
+    assert (tmp_path / "config.yaml").read_text() == mine
+    assert "lr: 0.5" in (tmp_path / "config.resolved.yaml").read_text()
+    assert "lr: 0.01" in (tmp_path / "previous-1/config.resolved.yaml").read_text()
+
+
 def test_a_hugging_face_output_dir_is_not_a_finished_run(tmp_path):
     theirs = {"epoch": 3.0, "train_loss": 0.1, "train_runtime": 9.0, "train_steps_per_second": 2.0}
     for name in ("all_results.json", "train_results.json"):
@@ -155,29 +166,6 @@ def test_starting_over_moves_the_runs_files_and_only_those(tmp_path):
     assert fit(tmp_path / "old", max_epochs=3)["train_steps"] == 12
 
 
-@pytest.mark.parametrize(
-    ("job", "counter"),
-    [
-        ("SLURM_JOB_ID", "SLURM_RESTART_COUNT"),
-        ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"),
-    ],
-)
-def test_a_restart_of_the_job_that_started_over_resumes(job, counter, tmp_path, monkeypatch):
-    def first_batch(job_id, restarts):
-        monkeypatch.setenv(job, job_id)
-        monkeypatch.setenv(counter, str(restarts))
-        seen = SignalAt(tick=2, signal="SIGTERM")
-        with pytest.raises(SystemExit, match="75"):
-            fit(tmp_path, seen, start_over=True, num_sanity_val_steps=0)
-        return seen.batches[0], len(list(tmp_path.glob("previous-*")))
-
-    stop(tmp_path, 1, lr=0.3)
-    assert first_batch("7", 0) == ((0, 0), 1)
-    assert first_batch("7", 1) == ((0, 2), 1)
-    assert first_batch("8", 1) == ((0, 0), 2)  # It was preempted before it could start over.
-    assert first_batch("8", 1) == ((0, 0), 3)  # The command is given again in one allocation.
-
-
 def test_starting_over_does_not_move_what_the_new_run_reads(tmp_path):
     stop(tmp_path, 1)
     checkpoint = tmp_path / "checkpoints/resume-00000001.ckpt"
@@ -189,9 +177,6 @@ def test_starting_over_does_not_move_what_the_new_run_reads(tmp_path):
 @pytest.mark.slow
 def test_the_flag_starts_another_model_over_on_two_ranks_and_is_not_stored(tmp_path):
     config, run = tiny_qa.write_config(tmp_path, trainer={"max_steps": 2}), tmp_path / "run"
-    put(run, "config.yaml")
-    assert f"did not write {run}/config.yaml" in processes.relit("fit", *config, code=1)
-    (run / "config.yaml").unlink()
     processes.relit("fit", *config)
     wider = f"--model.pretrained={tiny_qa.save_model(tmp_path / 'wider', hidden_size=24)}"
     output = processes.relit("fit", "--start_over", *config, wider, ranks=2)
@@ -205,7 +190,9 @@ def test_the_flag_starts_another_model_over_on_two_ranks_and_is_not_stored(tmp_p
 def test_the_ranks_that_lightning_launches_do_not_start_over_again(tmp_path):
     config, run = tiny_qa.write_config(tmp_path, trainer={"max_steps": 1}), tmp_path / "run"
     processes.relit("fit", *config)
-    command = [sys.executable, "-m", "relit", "fit", *config, "--trainer.devices=2", "--start_over"]
+    # Each rank reads this file, which rank zero has moved by then.
+    options = [f"--config={run}/config.yaml", "--trainer.devices=2", "--start_over"]
+    command = [sys.executable, "-m", "relit", "fit", *options]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     subprocess.run(command, env=environment, cwd=ROOT, check=True, timeout=600)
     assert [path.name for path in run.glob("previous-*")] == ["previous-1"]

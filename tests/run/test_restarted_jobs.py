@@ -86,7 +86,8 @@ def test_a_real_torchrun_resumes_when_a_node_joins(tmp_path):
     command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1:2", "--rdzv-id=job"]
     command += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{processes.free_port()}"]
     command += ["--rdzv-conf=last_call_timeout=5", "--local-addr=127.0.0.1", "worker.py"]
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    # With the shared store, torchrun's first node never tells a later one where that store is.
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     with ExitStack() as stack:
         for report in (tmp_path / "with-1", tmp_path / "with-2"):
             node = stack.enter_context(subprocess.Popen(command, cwd=tmp_path, env=environment))

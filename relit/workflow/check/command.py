@@ -7,7 +7,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -109,6 +109,9 @@ class _CheckCLI(RelitCLI):
         if bar := trainer.progress_bar_callback:
             trainer.callbacks.remove(bar)  # type: ignore[attr-defined]
         return trainer
+
+    def _watching(self, trainer_config: Any) -> AbstractContextManager[None]:
+        return nullcontext()  # A check holds no signal, and is never requeued.
 
     def fit(self, model: LightningModule, datamodule: Any = None, ckpt_path: Any = None) -> None:
         # A run goes on with the revisions of hub data that it began with.

@@ -100,10 +100,7 @@ class AdaptedModule(PretrainedModule):
         # A base made from a config is frozen too, but is nowhere else, so checkpoints hold it.
         new = set(network.parameters()) - loadable if as_loaded else set()
         if grown:
-            tables = (network.get_input_embeddings(), network.get_output_embeddings())
-            new |= {
-                weight for table in tables if table is not None for weight in table.parameters()
-            }
+            new |= _embeddings(network)
         if adapter is not None:
             settings, self._lora = adapter.settings_with(settings), adapter.notes.get("lora", {})
         layers.add_adapters(network, settings, new)
@@ -121,6 +118,9 @@ class AdaptedModule(PretrainedModule):
         self._cast_base()
 
     def use_data_info(self, info: DataInfo) -> None:
+        if self._base is not None and self.tokenizer is None and origin_of(info.tokenizer):
+            for weight in _embeddings(self.model):  # Their rows get new meanings, at any size.
+                weight.requires_grad_(True)
         super().use_data_info(info)
         self._cast_base()  # The data may have replaced a layer, and callbacks may copy the module.
 
@@ -220,6 +220,11 @@ def _tokenizer_only(blueprint: loading.Blueprint) -> loading.Blueprint:
     # A vocabulary that the data built has to resize the network again, and comes with the weights.
     is_built = files and origin_of(loading.read_tokenizer(files))
     return {"config": None, "generation": None, "tokenizer": {} if is_built else files}
+
+
+def _embeddings(network: Any) -> set[nn.Parameter]:
+    tables = (network.get_input_embeddings(), network.get_output_embeddings())
+    return {weight for table in tables if table is not None for weight in table.parameters()}
 
 
 def _shapes(network: nn.Module) -> dict[nn.Parameter, torch.Size]:

@@ -11,6 +11,7 @@ from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from relit.cli import RelitCLI
+from relit.datamodules import CausalLMDataModule
 from relit.lit_modules import CausalLMModule
 from tests.lora.test_storing import assert_alike, fit
 from tests.support import tiny_causal, tiny_qa
@@ -71,6 +72,20 @@ def test_a_checkpoint_as_the_base_is_found_from_another_folder(tmp_path, monkeyp
     fit(module, tmp_path / "run")
     monkeypatch.chdir("run")
     assert_alike(module.model, CausalLMModule("adapter").model)
+
+
+@pytest.mark.parametrize("rows", [12, 20])
+def test_embeddings_train_for_a_vocabulary_that_the_data_builds(tmp_path, rows):
+    tiny_causal.module(tiny_causal.LLAMA | {"vocab_size": rows}).model.save_pretrained("base")
+    Path("a.py").write_text("import os\nx = f(1)\ny.z += 2")
+    module = CausalLMModule("base", lr=0.05, lora=LORA)
+    data = CausalLMDataModule("a.py", format="python", vocabulary_size=10)
+    checkpoint = fit(module, tmp_path / "run", data, precision="bf16-mixed")
+    assert len(module.tokenizer) == 12
+    trained = {"model.model.embed_tokens.weight", "model.lm_head.weight"}
+    assert trained < module.state_dict().keys()
+    merged = AutoModelForCausalLM.from_pretrained("run/model")
+    assert_alike(merged, CausalLMModule.load_from_checkpoint(checkpoint).model)
 
 
 def test_a_random_base_is_warned_of(caplog):

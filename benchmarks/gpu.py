@@ -23,8 +23,8 @@ from relit.callbacks import Requeue
 from relit.datamodules.pipeline.order import epoch_order
 from relit.models.flops import WorkCounter
 from relit.runtime.devices import peak_flops
+from tests.gpu.workloads import WORKLOADS
 from tests.support import card, pretend_gpu
-from tests.support.workloads import WORKLOADS
 
 # The aims on an H100 in bfloat16.
 TARGET_RATIO, TARGET_PERCENT_OF_PEAK = 1.5, {"llama-1b": 45}

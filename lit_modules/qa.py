@@ -15,8 +15,9 @@ from relit.metrics.qa import qa_metric
 from relit.metrics.qa_rules import script_advice
 from relit.models.generation import evaluating
 from relit.models.loading import Pretrained, TokenizerSource, max_positions
-from relit.models.packing.encoder import encoder_inputs
+from relit.models.packing.encoder import UnpaddedEncoder, encoder_inputs
 from relit.models.packing.span_loss import span_loss
+from relit.runtime.deprecation import OldAttribute
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
 from relit.spans import Answer, Window, best_answer
@@ -158,6 +159,10 @@ class QAModule(BaseModule):
     def forward(self, batch: QABatch) -> tuple[Tensor, ...]:
         """Start and end logits, each [windows, length], with zeros at padding."""
         return self.run_encoder(batch, "start_logits", "end_logits")
+
+    @OldAttribute
+    def _unpadded(self) -> UnpaddedEncoder:
+        return self._runner(UnpaddedEncoder, ("start_logits", "end_logits"))
 
     def model_info(self) -> ModelInfo:
         task = {"unanswerable": self.unanswerable, "language": self.language}

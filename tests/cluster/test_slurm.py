@@ -1,4 +1,4 @@
-"""The shipped sbatch script on real SLURM, which tests/support/local-slurm.sh starts."""
+"""The shipped sbatch script on real SLURM, which tests/cluster/local-slurm.sh starts."""
 
 import json
 import os
@@ -35,7 +35,7 @@ class Cluster:
 
     def submit(self, plan, *options, requeue=None, script=SCRIPT, run="run"):
         callbacks = [
-            {"class_path": "tests.support.slow_steps.SlowSteps", "init_args": {"plan": plan}}
+            {"class_path": "tests.cluster.slow_steps.SlowSteps", "init_args": {"plan": plan}}
         ]
         if requeue:
             callbacks.append({"class_path": "Requeue", "init_args": requeue})

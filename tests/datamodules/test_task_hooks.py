@@ -215,6 +215,10 @@ def test_a_subclass_of_a_task_keeps_its_underscore_hooks(tmp_path):
         weights.append(model.model.qa_outputs.weight)
     assert source.show_batch(limit=1)[0]["window"].startswith("[CLS]")
     assert called == {*of_data, *of_module} and torch.equal(*weights)
+    assert source._model.unanswerable is False
+    batch = next(iter(source.val_dataloader()))
+    inputs = {name: batch[name] for name in ("input_ids", "token_type_ids") if name in batch}
+    torch.testing.assert_close(model.eval()._unpadded(inputs, batch["lengths"]), model(batch))
     assert importlib.import_module("relit.lit_modules._losses").Term._fields == ("total", "size")
 
 

@@ -11,9 +11,9 @@ from transformers.utils import cached_file
 
 from tests.conftest import ROOT
 from tests.gpu.test_recipes import command
+from tests.gpu.watching import FirstStep
 from tests.support import pretend_gpu, processes
 from tests.support.small_recipes import small_data
-from tests.support.watching import FirstStep
 
 pytestmark = pytest.mark.slow
 MODELS = {
@@ -40,7 +40,7 @@ def one_step_of_each(folder):
         options += ["--trainer.fast_dev_run=true", "--trainer.accumulate_grad_batches=1"]
         options += [
             "--trainer.accelerator=cuda",
-            "--trainer.callbacks=tests.support.watching.FirstStep",
+            "--trainer.callbacks=tests.gpu.watching.FirstStep",
         ]
         if recipe == "translation":
             options.append("--model.generation.max_new_tokens=2")

@@ -9,10 +9,10 @@ import torch.distributed as dist
 from lightning import Trainer, seed_everything
 
 import relit
+from tests.gpu.watching import FirstStep, UnloggedStep, gradients_of, relative_error
+from tests.gpu.workloads import WORKLOADS
 from tests.support import card, processes
 from tests.support.resuming import SignalAt, metric_rows, run_state
-from tests.support.watching import FirstStep, UnloggedStep, gradients_of, relative_error
-from tests.support.workloads import WORKLOADS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 QUIET = dict.fromkeys(

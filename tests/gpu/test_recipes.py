@@ -10,10 +10,10 @@ import torch
 
 from relit import RelitError
 from tests.conftest import ROOT, require
+from tests.gpu.watching import FirstStep, UnloggedStep, relative_error
 from tests.support import card
 from tests.support.resuming import metric_rows, run_state
 from tests.support.small_recipes import RECIPES, small_recipe, task_of
-from tests.support.watching import FirstStep, UnloggedStep, relative_error
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 ONE_PER_TASK = {task_of(name): name for name in reversed(RECIPES)}.values()
@@ -21,9 +21,7 @@ CASES = [(name, "bf16-mixed") for name in RECIPES]
 CASES += [(name, precision) for name in ONE_PER_TASK for precision in ("16-mixed", "32-true")]
 # The relative errors allowed in a loss and in a gradient. The overlay makes float32 TF32.
 TOLERANCES = {"bf16-mixed": (1e-2, 5e-2), "16-mixed": (2e-3, 2e-2), "32-true": (2e-3, 2e-2)}
-WATCHERS = [
-    f"--trainer.callbacks+=tests.support.watching.{c}" for c in ("FirstStep", "UnloggedStep")
-]
+WATCHERS = [f"--trainer.callbacks+=tests.gpu.watching.{c}" for c in ("FirstStep", "UnloggedStep")]
 _on_cpu = {}  # Each recipe's first step in float32.
 
 

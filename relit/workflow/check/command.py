@@ -23,8 +23,8 @@ from torch.nn.parameter import is_lazy
 
 from relit.cli import RelitCLI
 from relit.datamodules import BaseDataModule
+from relit.datamodules.core.survey import Survey, lenient, survey
 from relit.datamodules.pipeline.policy import Policy
-from relit.datamodules.survey import Survey, lenient, survey
 from relit.run import revisions
 from relit.runtime.errors import RelitError
 

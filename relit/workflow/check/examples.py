@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from PIL import Image
 
+from relit.datamodules.core.survey import first_examples
 from relit.datamodules.pipeline.cache import default_folder
 from relit.datamodules.preview import Preview
-from relit.datamodules.survey import first_examples
 from relit.runtime import atomic
 from relit.runtime.seeds import digest
 

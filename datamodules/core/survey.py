@@ -16,8 +16,8 @@ from relit.runtime.errors import RelitError
 from relit.runtime.progress import Progress
 from relit.tasks.labels import as_number
 
-from .base import BaseDataModule
-from .pipeline.checking import (
+from ..base import BaseDataModule
+from ..pipeline.checking import (
     BOOKKEEPING,
     checked,
     count_skipped,
@@ -25,13 +25,13 @@ from .pipeline.checking import (
     with_bookkeeping,
     with_number,
 )
-from .pipeline.columns import as_table
-from .pipeline.description import Row, Task
-from .pipeline.policy import Policy
-from .sources.faults import BadRecord
-from .sources.reading import source_signature
-from .streaming.reading import Reader, Stream
-from .task import TaskDataModule
+from ..pipeline.columns import as_table
+from ..pipeline.description import Row, Task
+from ..pipeline.policy import Policy
+from ..sources.faults import BadRecord
+from ..sources.reading import source_signature
+from ..streaming.reading import Reader, Stream
+from ..task import TaskDataModule
 
 _AT_ONCE = 64
 _CLASSES_SHOWN = 20

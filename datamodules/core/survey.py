@@ -117,6 +117,12 @@ def first_examples(view: Any, split: str, limit: int) -> Any:
         return view._preview(next(batches))
 
 
+def refuse_bad_sources(view: Any, draws: int) -> None:
+    """Draw from a mixture as training does, whose loader judges each source by itself."""
+    for _ in _batches(view, "train", draws):
+        pass
+
+
 def _loaded(dataset: Any, task: Task) -> Iterator[list[Any]]:
     if task.parse is not None:
         for table in dataset.with_format("arrow").iter(_AT_ONCE):

@@ -199,6 +199,19 @@ def test_a_stream_is_sampled_unless_all_is_asked_for(check, tmp_path):
     assert "records: 300; bad: 30" in whole and f"cut to max_source_length 6: {cut}\n" in whole
 
 
+def test_each_source_of_a_mixture_is_judged_by_itself(check, tmp_path):
+    good, bad = {"text": "red red"}, {"txt": 1}
+    write_jsonl(tmp_path / "a.jsonl", [good] * 100)
+    data = {"train": str(tmp_path), "mixture": {"a.jsonl": 3, "b.jsonl": 1}, "epoch_size": 100}
+    data |= {"streaming": True, "bad_records": "skip"}
+    model = "CausalLMModule", {"pretrained": tiny_lora.save_base(tmp_path / "base")}
+    config = config_of(tmp_path, model, ("CausalLMDataModule", data))
+    write_jsonl(tmp_path / "b.jsonl", [good] * 8 + [bad] * 2)
+    assert check(*config)[1] is None
+    write_jsonl(tmp_path / "b.jsonl", [good] * 2 + [bad] * 8)
+    assert "the source 'b.jsonl'" in check(*config)[1]
+
+
 def test_classes_are_counted(check, tmp_path):
     records = [{"text": f"red {n}", "label": "yes" if n % 4 else "no"} for n in range(20)]
     pretrained = tiny_classifier.save(tmp_path / "bert", tiny_classifier.network())

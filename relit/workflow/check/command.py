@@ -23,7 +23,7 @@ from torch.nn.parameter import is_lazy
 
 from relit.cli import RelitCLI
 from relit.datamodules import BaseDataModule
-from relit.datamodules.core.survey import Survey, lenient, survey
+from relit.datamodules.core.survey import Survey, lenient, refuse_bad_sources, survey
 from relit.datamodules.pipeline.policy import Policy
 from relit.run import revisions
 from relit.runtime.errors import RelitError
@@ -171,6 +171,8 @@ class _CheckCLI(RelitCLI):
                     )
                 if split in surveys:
                     Policy.SKIP.refuse_mostly_bad(label, len(bad), surveys[split].read, bad[0])
+                    if data.mixture and split == "train":
+                        refuse_bad_sources(lenient(data, model, split), surveys[split].read)
         if self._problems:  # The steps can still be counted.
             data.bad_records = Policy.LIST  # type: ignore[assignment]
         return is_readable

@@ -75,7 +75,7 @@ class ChatDataModule(TaskDataModule):
     def record_schema(self) -> pa.Schema:
         return pa.schema({"chat": pa.large_string()})
 
-    def parse_record(self, record: dict[str, Any], labelled: bool) -> dict[str, Any]:
+    def parse_record(self, record: dict[str, Any], labelled: bool) -> dict[str, Any] | None:
         return chat_records.parse(record, labelled)
 
     def example_settings(self) -> dict[str, Any]:

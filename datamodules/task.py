@@ -14,7 +14,7 @@ from relit.runtime.errors import RelitError
 from relit.tasks.handshake import DataInfo
 
 from .base import BaseDataModule
-from .pipeline.checking import required
+from .pipeline.checking import is_blank, required
 from .pipeline.code_key import code_key
 from .pipeline.description import Row, Task
 from .pipeline.padding import padded_batch
@@ -78,10 +78,12 @@ class TaskDataModule(BaseDataModule):
     def parse_record(self, record: dict[str, Any], labelled: bool) -> dict[str, Any] | None:
         """Check one record, raising RelitError with the cause. None skips and counts a blank.
 
-        By default it keeps the `record_fields`, and requires them.
+        By default it keeps the `record_fields`, and requires them of a record that is not blank.
         """
         if not self.record_fields:
             raise RelitError(f"{type(self).__qualname__} must name its record_fields")
+        if labelled and is_blank(record, self.record_fields):
+            return None
         wanted = (f for f in self.record_fields if labelled or f not in self.label_fields)
         return {name: required(record, name) for name in wanted}
 

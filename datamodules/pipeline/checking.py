@@ -48,6 +48,13 @@ def required(record: Mapping[str, Any], name: str) -> Any:
     return value
 
 
+def is_blank(record: Mapping[str, Any], fields: Iterable[str]) -> bool:
+    """Whether the record has some of the `fields`, and all its values are null or blank."""
+    return any(name in record for name in fields) and all(
+        value is None or (isinstance(value, str) and not value.strip()) for value in record.values()
+    )
+
+
 def as_text(value: Any, name: str, allow_blank: bool = False) -> str:
     """`value` as text. Whole numbers pass, as JSON writers leave ids and years unquoted."""
     if not isinstance(value, str):

@@ -8,13 +8,16 @@ import numpy as np
 from relit.runtime.errors import RelitError
 from relit.tasks.conversations import Message, checked_messages, checked_tools, is_scored
 
-from ..pipeline.checking import as_text, list_from_cell
+from ..pipeline.checking import as_text, is_blank, list_from_cell, required
+from ..sources.class_labels import Unlabelled
 
 FIELDS = ("messages", "conversations", "prompt", "completion", "system", "tools")
 
 
-def parse(record: dict[str, Any], labelled: bool) -> dict[str, str]:
+def parse(record: dict[str, Any], labelled: bool) -> dict[str, str] | None:
     """The result is JSON text, as turns differ in their fields and a column has one type."""
+    if labelled and is_blank(record, FIELDS):
+        return None
     messages = checked_messages(_with_system(record, _turns(record, labelled)))
     if labelled and not any(map(is_scored, messages)):
         raise RelitError("it has no assistant turn to learn from")
@@ -38,7 +41,9 @@ def _turns(record: dict[str, Any], labelled: bool) -> Any:
         message | {"weight": 0} if is_scored(message) else message
         for message in checked_messages(_as_turns(prompt, "user"))
     ]
-    has_answer = labelled or _is_given(completion)
+    if labelled:
+        required(record, "completion")  # It skips a record whose `ClassLabel` is -1.
+    has_answer = labelled or (_is_given(completion) and not isinstance(completion, Unlabelled))
     return context + (_as_turns(completion, "assistant") if has_answer else [])
 
 

@@ -8,14 +8,23 @@ from PIL import Image
 from relit import RelitError
 from relit.datamodules import (
     CausalLMDataModule,
+    ChatDataModule,
     ImageDataModule,
     ScreenshotDataModule,
     Seq2SeqDataModule,
+    TaskDataModule,
     TextClassifierDataModule,
 )
 from relit.lit_modules import PixelClassifierModule, TextClassifierModule
 from relit.run import versions
-from tests.support import tiny_causal, tiny_classifier, tiny_pixels, tiny_qa, tiny_seq2seq
+from tests.support import (
+    tiny_causal,
+    tiny_chat,
+    tiny_classifier,
+    tiny_pixels,
+    tiny_qa,
+    tiny_seq2seq,
+)
 from tests.support.streams import ids, stream, write
 
 pytestmark = pytest.mark.parametrize("streaming", [False, True], ids=["loaded", "streamed"])
@@ -81,11 +90,29 @@ def test_a_run_that_began_with_numbers_keeps_them(streaming, tmp_path, monkeypat
     assert found[0] == ["0", "1"]
 
 
+def test_no_conversation_is_answered_with_the_minus_one_of_a_class_label(streaming, tmp_path):
+    labelled([1, -1, 0]).to_parquet(path := tmp_path / "a.parquet")
+    options = {"columns": {"prompt": "text", "completion": "label"}, "streaming": streaming}
+    data = stream(
+        None, tmp_path, ChatDataModule, test=path, tokenizer=tiny_chat.tokenizer(), **options
+    )
+    assert ids(data.test_dataloader(), "index") == ([0, 2] if streaming else [0, 1])
+
+
+class OwnTask(TaskDataModule):
+    record_fields = ("text",)
+
+    def count_targets(self, batch):
+        return {"loss": len(batch["text"])}
+
+
 def test_a_null_text_is_a_blank(streaming, tmp_path, caplog):
     for task, tokenizer, fields in (
         (CausalLMDataModule, tiny_causal.tokenizer(), ["text"]),
         (ScreenshotDataModule, "bytes", ["text"]),
         (Seq2SeqDataModule, tiny_seq2seq.tokenizer("t5"), ["source", "target"]),
+        (ChatDataModule, tiny_chat.tokenizer(), ["prompt", "completion"]),
+        (OwnTask, None, ["text"]),
     ):
         caplog.clear()
         path = write(tmp_path / "a.parquet", [dict.fromkeys(fields, t) for t in ("red one", None)])

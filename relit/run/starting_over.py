@@ -11,7 +11,7 @@ from typing import Any
 
 from relit.run import checkpoints
 from relit.run.directory import RunDirectory
-from relit.run.ledger import Ledger
+from relit.run.ledger import LEDGER_FILE, Ledger
 from relit.runtime import atomic
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
@@ -80,10 +80,19 @@ def move_aside(run: RunDirectory, logs: Iterable[Path] = ()) -> None:
             for folder in name.parents[:-1]:
                 with suppress(OSError):  # It holds other files.
                     (run.root / folder).rmdir()
+        _keep_shared_folders(run, files)
         log.info(f"moved the old run to {aside}; to resume the new one, leave out --start_over")
     start = _this_start()
     if start["job"] or start["launch"]:
         atomic.write_json(run.root / _RECORD_FILE, start)
+
+
+def _keep_shared_folders(run: RunDirectory, moved: list[Path]) -> None:
+    """An export's folder that stays for a user's files, such as a model card, takes the next."""
+    for folder in (path.parent for path in moved if path.name == LEDGER_FILE):
+        if folder != run.root and folder.exists():
+            Ledger(folder).add([])
+            Ledger(run.root).add([folder.relative_to(run.root).as_posix()])
 
 
 def _run_files(run: RunDirectory) -> list[Path]:

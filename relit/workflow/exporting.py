@@ -32,6 +32,8 @@ def main(argv: list[str]) -> None:
     source = (
         _weights_of(RunDirectory(options.source)) if options.source.is_dir() else options.source
     )
+    if source.is_dir() and folder.resolve().is_relative_to(source.resolve()):
+        raise RelitError(f"{source} is all that is left to export; name a folder outside it")
     around = RunDirectory(folder.parent)
     if folder == around.model and around.progress.exists() and not around.is_foreign(folder):
         around.claim(folder)  # Otherwise that run could not put its own export there.

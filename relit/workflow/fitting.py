@@ -69,6 +69,7 @@ def fit(
     if start_over and trainer.is_global_zero:
         inputs = {name: model.hparams.get(name) for name in ("pretrained", "tokenizer")}
         starting_over.refuse_to_move(run, inputs | {"ckpt_path": ckpt_path})
+        refuse_foreign_outputs(trainer, model, run, scored)  # A refusal must move nothing.
     with requeue._owning(trainer, start_over):
         if start_over and trainer.is_global_zero:
             _restore_config(trainer, run)

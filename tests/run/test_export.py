@@ -80,6 +80,8 @@ def test_a_stopped_run_of_any_module_exports_its_state_dict(tmp_path):
     shutil.rmtree(tmp_path / "checkpoints")
     export([str(tmp_path), str(tmp_path / "copy")])
     assert files(tmp_path / "copy") == files(tmp_path / "model")
+    with pytest.raises(RelitError, match="name a folder outside it"):
+        export([str(tmp_path), str(tmp_path / "model")])
 
 
 def test_a_run_directory_is_not_taken_for_an_earlier_export(run):

@@ -153,6 +153,7 @@ def test_an_export_follows_a_link_and_the_umask(tmp_path):
 
 def test_starting_over_moves_the_runs_files_and_only_those(tmp_path):
     root, mine = tmp_path / "run", ("notes.txt", "checkpoints/base.ckpt", "eval/score.py")
+    mine += ("model/README.md", "epochs/1/notes.txt")
     fit(root)
     old = run_state(root)
     put(root, *mine)
@@ -164,6 +165,14 @@ def test_starting_over_moves_the_runs_files_and_only_those(tmp_path):
     (root / "previous-1").rename(tmp_path / "old")
     assert run_state(root) == run_state(tmp_path / "fresh") != old
     assert fit(tmp_path / "old", max_epochs=3)["train_steps"] == 12
+
+
+def test_a_refused_start_over_leaves_the_old_run_in_place(tmp_path):
+    stop(tmp_path, 1)
+    put(tmp_path, "model/mine.py")
+    with pytest.raises(RelitError, match="did not write"):
+        fit(tmp_path, start_over=True)
+    assert (tmp_path / "checkpoints/resume-00000001.ckpt").exists()
 
 
 def test_starting_over_does_not_move_what_the_new_run_reads(tmp_path):

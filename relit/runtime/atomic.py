@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from relit.runtime.errors import RelitError
 from relit.runtime.log import log
 
 PARTIAL_PATTERN = f".*.{'[0-9a-f]' * 8}.partial"
@@ -108,7 +109,10 @@ def as_json(value: Any, indent: int | None = None) -> str:
 
 
 def read_json(path: Path) -> Any:
-    return json.loads(path.read_bytes())
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise RelitError(f"{path} is damaged ({error}); restore it or delete it") from error
 
 
 @contextmanager

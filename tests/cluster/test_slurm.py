@@ -33,7 +33,7 @@ class Cluster:
     def __call__(self, *command):
         return subprocess.check_output(command, env=self.env, cwd=self.folder, text=True).strip()
 
-    def submit(self, plan, *options, requeue=None, script=SCRIPT, run="run"):
+    def submit(self, plan, *options, requeue=None, script=SCRIPT, run="run", more=()):
         callbacks = [
             {"class_path": "tests.cluster.slow_steps.SlowSteps", "init_args": {"plan": plan}}
         ]
@@ -44,6 +44,7 @@ class Cluster:
             *([] if requeue else [f"--config={ROOT}/configs/overlays/slurm.yaml"]),
             f"--trainer.callbacks+={json.dumps(callbacks)}",
             f"--trainer.default_root_dir={self.folder / run}",
+            *more,
         ]
         job = self("sbatch", "--parsable", "--cpus-per-task=1", *options, script, *arguments)
         self.jobs.append(job)
@@ -121,7 +122,9 @@ def test_a_preemption_with_grace_time_the_time_limit_and_a_hung_rank(slurm, unbr
 
 
 def test_array_tasks_are_preempted_requeued_and_cancelled_singly(slurm, unbroken):
-    array = slurm.submit(["wait", "wait"], "--array=0-1", run="run${SLURM_ARRAY_TASK_ID}")
+    # Every requeue repeats --start_over, and must still resume.
+    options = {"run": "run${SLURM_ARRAY_TASK_ID}", "more": ["--start_over"]}
+    array = slurm.submit(["wait", "wait"], "--array=0-1", **options)
     # The last task has the array's own id, so requeueing it by that id would take both.
     first, last = f"{array}_0", f"{array}_1"
     for start in (0, 1):

@@ -72,3 +72,9 @@ def test_a_folder_with_no_run_is_named_and_left_alone(tmp_path):
     with pytest.raises(RelitError, match="there is no run in"):
         status_command.main([str(tmp_path / "typo")])
     assert not list(tmp_path.iterdir())
+
+
+def test_a_damaged_file_is_named(tmp_path):
+    (tmp_path / "progress.json").write_text("")
+    with pytest.raises(RelitError, match=r"progress.json is damaged"):
+        status_command.main([str(tmp_path)])

@@ -130,12 +130,14 @@ def test_squad_is_flattened():
         {"id": "x", "question": "q", "answers": answers, "is_impossible": False},
         {"id": 2, "question": "q", "is_impossible": True, "plausible_answers": answers},
         {"id": "z", "question": "q"},
+        {"id": "t", "question": "q", "answers": ["a"]},
     )
     shared = {"question": "q", "context": "ab"}
     assert read("a.json", content, QA) == [
         {"id": "x", **shared, "answers": {"text": ["a", "b"], "answer_start": [0, 1]}},
         {"id": 2, **shared, "answers": {"text": [], "answer_start": []}},
         {"id": "z", **shared},
+        {"id": "t", **shared, "answers": {"text": ["a"], "answer_start": [None]}},
     ]
 
 
@@ -171,7 +173,7 @@ BAD_FILES = [
     ("a.json", '{"data": {}}', "'data' must be a list"),
     ("a.json", '{"data": [{"title": "t"}]}', "article 1: SQuAD's layout needs 'paragraphs'"),
     ("a.json", squad("q"), "article 1, paragraph 1, question 1: expected an object"),
-    ("a.json", squad({"id": "x", "question": "q", "answers": ["a"]}), "question x, answer: exp"),
+    ("a.json", squad({"id": "x", "question": "q", "answers": [7]}), "question x, answer: exp"),
     ("a.json", squad({"question": "q", "is_impossible": "false"}), "must be true or false"),
     ("a.csv", "text,label\na,b,1\n", "line 2: 3 cell(s), but the header has 2"),
     ("a.csv", "text,label,\na,b,1\n", "line 2: 3 cell(s), but the header has 2"),

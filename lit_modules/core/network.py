@@ -14,6 +14,7 @@ from transformers.utils import CONFIG_NAME
 
 from relit.models import loading
 from relit.models.heads import classes_of, start_output_layer
+from relit.models.hub_kernels import remove_hub_kernels
 from relit.models.tokenizer_state import add_tokens, tokenizer_files, tokenizer_key, tokens_beyond
 from relit.run import revisions, versions
 from relit.run.export import WEIGHTS_FILE
@@ -43,6 +44,12 @@ class NetworkModule(LightningModule):
         # Both hold entries of `DataInfo.task`: all that apply, and those that a DataModule gave.
         self._decisions: dict[str, Any] = {}
         self._from_data: dict[str, Any] | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A subclass may assign a network that `load_network` never saw, such as a teacher.
+        if isinstance(value, nn.Module):
+            remove_hub_kernels(value)
+        super().__setattr__(name, value)
 
     @revisions.noting
     def load_network(

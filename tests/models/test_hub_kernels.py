@@ -59,6 +59,15 @@ def test_no_kernel_is_fetched(folder, fetched, given):
     assert not fetched
 
 
+@pytest.mark.parametrize("name", ["model", "teacher"])
+def test_no_kernel_is_fetched_for_an_assigned_network(folder, fetched, name):
+    module = CausalLMModule(folder, tokenizer=tiny_causal.tokenizer())
+    setattr(module, name, AutoModelForCausalLM.from_pretrained(folder))
+    fetched.clear()
+    switch_modes_on_a_gpu(module)
+    assert not fetched
+
+
 def test_a_stored_config_cannot_ask_for_a_kernel(folder, fetched):
     config = json.loads((folder / "config.json").read_text())
     config["attn_implementation"] = "kernels-community/flash-attn2"

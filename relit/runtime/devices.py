@@ -4,23 +4,20 @@ import re
 
 import torch
 
-# Dense TFLOP/s from NVIDIA's data sheets, which often lead with twice that, for sparse weights.
-# By the name that the driver gives: in 16 bits with float32 sums, in TF32, and in float32.
-_PEAKS = {
-    r"\bB200$": (2250, 1125, 75),
-    r"\bH[12]00 NVL$": (835.5, 417.5, 60),
+# Dense TFLOP/s, by the name that the driver gives: in 16 bits, in TF32, and in float32. Each is in
+# Lightning's table or TRL's, and None is in neither. Lightning's own look-up would not do, as it
+# takes an L40S for an L4, and for some cards gives the doubled figure of sparse weights.
+_PEAKS: dict[str, tuple[float | None, ...]] = {
+    r"\bB200$": (2250, None, None),
+    r"\bH[12]00 NVL$": (835, None, None),
     r"\bH100 PCIe$": (756, 378, 51.2),
-    r"\bH100 80GB HBM3$|\bH200$|\bGH200 \w+( HBM3e)?$": (989.4, 494.7, 66.9),
+    r"\bH100 80GB HBM3$|\bH200$": (989.4, 494.7, 66.9),
     r"\bA100[- ].*(GB|PCIe)$": (312, 156, 19.5),
-    r"\bL40S$": (362, 183, 91.6),
+    r"\bL40S$": (362, None, None),
     r"\bL40$": (181, 90.5, 90.5),
     r"\bL4$": (121, 60, 30.3),
-    r"\bA40$": (149.7, 74.8, 37.4),
-    r"\bA30$": (165, 82, 10.3),
     r"\bA10$": (125, 62.5, 31.2),
-    r"\bRTX A6000$": (154.8, 77.4, 38.7),
-    r"\bRTX 4090$": (165.2, 82.6, 82.6),
-    r"\bRTX 3090$": (71, 35.6, 35.6),
+    r"\bRTX A6000$": (154.85, 77.4, 38.7),
     r"\bV100-SXM2": (125, 15.7, 15.7),
     r"\bT4$": (65, 8.1, 8.1),
 }
@@ -33,9 +30,8 @@ def peak_flops(device: torch.device, precision: str) -> float | None:
     if peaks is None or not precision.startswith(("16", "bf16", "32")):
         return None
     half, tf32, full = peaks
-    if "16" in precision:
-        return 1e12 * half
-    return 1e12 * (tf32 if matmul_precision(device) == "tf32" else full)
+    peak = half if "16" in precision else tf32 if matmul_precision(device) == "tf32" else full
+    return None if peak is None else 1e12 * peak
 
 
 def matmul_precision(device: torch.device) -> str:

@@ -90,7 +90,7 @@ def test_a_card_logs_its_memory_and_share_of_peak_and_float32_gets_one_hint(
     [
         ("NVIDIA H200", 989.4),
         ("NVIDIA H100 PCIe", 756),
-        ("NVIDIA H100 NVL", 835.5),
+        ("NVIDIA H100 NVL", 835),
         ("NVIDIA A100-SXM4-80GB", 312),
         ("NVIDIA A100 80GB PCIe", 312),
         ("NVIDIA A10", 125),
@@ -106,6 +106,12 @@ def test_a_card_is_not_taken_for_one_with_a_similar_name(monkeypatch, name, tera
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
     found = devices.peak_flops(torch.device("cuda"), "bf16-mixed")
     assert found == (teraflops and pytest.approx(teraflops * 1e12))
+
+
+def test_a_card_may_have_a_known_peak_in_16_bits_only(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA B200")
+    assert devices.peak_flops(torch.device("cuda"), "bf16-mixed") == 2.25e15
+    assert devices.peak_flops(torch.device("cuda"), "32-true") is None
 
 
 def resumed_in_tf32(folder):

@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from lightning import Trainer, seed_everything
 
 import relit
+from relit.callbacks.resume import preemption
 from tests.gpu.watching import FirstStep, UnloggedStep, gradients_of, relative_error
 from tests.gpu.workloads import WORKLOADS
 from tests.support import card, processes
@@ -149,7 +151,11 @@ def one_rank(name, folder, ranks):
     records = work.records(6 * ranks + 1)
     found = relits_gradient(work, work.network(shallow=True), records, folder, **layout)
     expected = one_at_a_time(work, work.network(shallow=True), records, layout["accelerator"])
-    whole_and_resumed(name, folder, layout | {"precision": card.HALF if card.IS_REAL else 32})
+    # Beside NCCL, ranks agree on signals in a group of their own. CPU ranks are made to do so too.
+    beside_nccl = mock.Mock(wraps=dist, ReduceOp=dist.ReduceOp, get_backend=lambda: "nccl")
+    with mock.patch.object(preemption, "dist", beside_nccl):
+        whole_and_resumed(name, folder, layout | {"precision": card.HALF if card.IS_REAL else 32})
+    assert beside_nccl.new_group.called == (ranks > 1)
     return dist.get_backend(), relative_error(found, expected)
 
 

@@ -42,4 +42,7 @@ def _draw(generators: list[torch.Generator], probabilities: Tensor, num_samples:
     times = torch.empty(probabilities.shape, dtype=torch.float32, device=probabilities.device)
     for row, generator in zip(times.view(len(generators), -1).unbind(), generators, strict=True):
         row.exponential_(generator=generator)
-    return (probabilities / times.clamp_(min=1e-30)).topk(num_samples).indices
+    speeds, chosen = (probabilities / times.clamp_(min=1e-30)).topk(num_samples)
+    # A NaN always wins. This check, like that of torch's own draw, does not wait for the device.
+    torch._assert_async(~speeds.isnan().any(), "cannot sample: the model's probabilities are NaN")
+    return chosen

@@ -62,7 +62,7 @@ def watching_the_build(given: Any, root: Path) -> AbstractContextManager[None]:
     found: Any = next((one for one in arguments if "hang_minutes" in one), {})
     requeue = Requeue(**{name: found[name] for name in _WATCH_OPTIONS if name in found})
     world_size = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_NTASKS") or 1)
-    return requeue._preemption.watching_rank(root, rank_zero_only.rank, world_size)
+    return requeue._preemption.watching_rank(root, rank_zero_only.rank, world_size)  # type: ignore[attr-defined]
 
 
 def _as_list(value: Any) -> list[Any]:

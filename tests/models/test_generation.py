@@ -7,6 +7,7 @@ import torch
 
 from relit import RelitError
 from relit.models.generation import DEFAULT_MAX_NEW_TOKENS, checked_settings, generate
+from relit.models.sampling import seeded_rows
 from relit.runtime.seeds import derive
 from tests.support.tiny_seq2seq import END, SHAPES, alone, network
 
@@ -153,3 +154,8 @@ def test_padding_with_the_end_token_does_not_count_as_repeating_it():
 def test_a_network_that_cannot_generate_is_named():
     with pytest.raises(RelitError, match="Linear has no `generate`"):
         generate(torch.nn.Linear(1, 1), [[4]])
+
+
+def test_sampling_from_nan_is_an_error():
+    with seeded_rows([0], torch.device("cpu")), pytest.raises(RuntimeError, match="are NaN"):
+        torch.multinomial(torch.tensor([[0.5, torch.nan, 0.5]]), 1)

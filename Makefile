@@ -16,9 +16,11 @@ demo-qa: $(VENV)/.installed
 test: $(VENV)/.installed
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow or promise"
 
-# The rest, but for the tests of test-gpu.
+# The rest, but for the tests of test-gpu. Those of tests/cluster mostly wait, so they come first,
+# and there is a third worker.
 test-all: $(VENV)/.installed
-	$(BIN)/pytest -n 2 --dist loadfile -m "slow and not promise and not gpu"
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder \
+		-m "slow and not promise and not gpu"
 
 test-quick: $(VENV)/.installed
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"

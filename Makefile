@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 OLDEST := $(VENV)/oldest
 GPU_PYTHON ?= $(BIN)/python
 
-.PHONY: demo demo-qa test test-all test-quick test-oldest test-gpu lint
+.PHONY: demo demo-qa test test-all test-quick test-oldest test-gpu lint docs
 
 demo: $(VENV)/.installed
 	$(BIN)/relit fit --config configs/pixel-demo.yaml
@@ -41,6 +41,10 @@ lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The site goes to build/site. A broken link or a docstring that names a missing argument fails it.
+docs: $(VENV)/.installed
+	PATH=$(abspath $(BIN)):$$PATH mkdocs build --strict
 
 # torch goes first and alone, so that no other package's wishes choose its build.
 $(VENV)/.installed: pyproject.toml constraints.txt

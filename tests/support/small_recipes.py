@@ -148,7 +148,8 @@ def _conversations(folder, given, model):
 
 def _labelled(folder, given, model):
     texts = tiny_pixels.texts(16)
-    return _records(folder, [text | {"label": "ab"[at % 2]} for at, text in enumerate(texts)])
+    records = [text | {"label": "ab"[at % 2]} for at, text in enumerate(texts)]
+    return _records(folder, records) | {"columns": None}
 
 
 def _screenshots(folder, given, model):

@@ -24,7 +24,7 @@ _DEFAULT_TEXT_CONFIG = {
 class PatchConfig(PreTrainedConfig):
     """What all pixel networks know about their images.
 
-    Args:
+    Attributes:
         image_height: In pixels.
         image_width: In pixels.
         patch_size: The side of a patch, in pixels.
@@ -89,7 +89,7 @@ class PixelMAEConfig(PatchConfig):
     Sizes with no prefix are the encoder's, `decoder_` ones the image decoder's (both named as in
     ViT-MAE), and `text_` ones the text decoder's. Class labels are transformers' `id2label`.
 
-    Args:
+    Attributes:
         image_decoder: Whether there is an image decoder.
         text_decoder: Whether there is a text decoder.
         embedding_layer_norm: Normalise the encoder's input.
@@ -143,7 +143,7 @@ class PixelMAEConfig(PatchConfig):
 class PixelLMConfig(PatchConfig):
     """Settings of `PixelLM`, beyond those of `PatchConfig`.
 
-    Args:
+    Attributes:
         text_config: A Llama-type config, or its dict. Its `bos_token_id` starts each sequence, and
             its `vocab_size` is the tokenizer's plus 3, for <img>, </img> and <patch>.
         newline_token_id: The token that ends each row of patches. The default is Llama's.

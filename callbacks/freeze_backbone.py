@@ -12,10 +12,15 @@ class FreezeBackbone(Freeze):
     A head tied to the body's embeddings freezes with them. Dropout and batch-norm statistics keep
     running.
 
+    It prints what it froze.
+
     Args:
         backbone: A submodule's dotted name in the LightningModule or else in its `.model`, such
             as `model.bert.encoder` or `bert.encoder`. By default, the transformers base model.
         freeze_epochs: How long to freeze. 0.5 of an epoch of 100 steps thaws after step 50.
+
+    Raises:
+        RelitError: If there is no such submodule, or nothing would be left to train.
     """
 
     def __init__(self, backbone: str | None = None, freeze_epochs: float = 1.0) -> None:

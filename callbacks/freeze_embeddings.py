@@ -13,8 +13,13 @@ class FreezeEmbeddings(Freeze):
 
     Position and token-type tables are included. An output layer tied to a table freezes with it.
 
+    It prints what it froze.
+
     Args:
         freeze_epochs: How long to freeze. 0.5 of an epoch of 100 steps thaws after step 50.
+
+    Raises:
+        RelitError: If there is no embedding, or nothing would be left to train.
     """
 
     def __init__(self, freeze_epochs: float = 1.0) -> None:

@@ -26,6 +26,9 @@ class ImageLogger(Callback):
     Args:
         num_examples: Examples in each picture. 0 turns the pictures off.
         every_n_steps: Also draw the training input after this many optimiser steps.
+
+    Raises:
+        RelitError: If `num_examples` is below 0, or `every_n_steps` below 1.
     """
 
     def __init__(self, num_examples: int = 4, every_n_steps: int | None = None) -> None:

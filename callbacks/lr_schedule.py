@@ -64,6 +64,10 @@ class LRSchedule(Schedule):
         threshold: The smallest change that is an improvement (1e-4).
         threshold_mode: Whether that change is relative (the default) or absolute.
         cooldown: How many validations are not counted after a reduction (0).
+
+    Raises:
+        RelitError: If the name is unknown, or the schedule needs the run's length and there is
+            none.
     """
 
     def __init__(

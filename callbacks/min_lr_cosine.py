@@ -16,6 +16,9 @@ class MinLRCosine(Schedule):
         min_lr: The floor, the same for every parameter group.
         num_cycles: Cosine periods after the warm-up. 0.5 falls once from the peak to the floor.
         total_steps: The length of the schedule, warm-up included. By default, that of the run.
+
+    Raises:
+        RelitError: If `min_lr` is above the optimiser's rate, or the run's length is unknown.
     """
 
     def __init__(

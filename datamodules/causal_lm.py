@@ -57,6 +57,9 @@ class CausalLMDataModule(TaskDataModule):
             Without it, only `predict` continues, from whole records.
         vocabulary_size: For trees with no tokenizer: how many of the commonest words get an id.
         midi: miditok's TokenizerConfig options, and `tokenization`: TSD, REMI or MIDILike.
+
+    Raises:
+        RelitError: If `max_length` exceeds the model's positions, or a token id its vocabulary.
     """
 
     format: Literal["records", "documents", "py150", "python", "midi"] = "records"

@@ -41,6 +41,9 @@ class ChatDataModule(TaskDataModule):
             conversation loses whole turns from its end.
         chat_template: A Jinja template, or a file that holds one; the tokenizer's by default.
         chat_template_kwargs: Variables for the template, as in {enable_thinking: false}.
+
+    Raises:
+        RelitError: If the template does not mark an answer's end, or a conversation is bad.
     """
 
     max_length: int | None = None

@@ -55,6 +55,9 @@ class ImageDataModule(TaskDataModule):
         crop_area: The least and the greatest share of an image that a training crop keeps.
         flip: The chance of mirroring a training image.
         eval_crop: The share of the shorter side that is kept, in the centre, outside training.
+
+    Raises:
+        RelitError: If an image is missing or damaged, or the module has a text decoder.
     """
 
     mask_ratio: float = 0.75

@@ -69,6 +69,9 @@ class ResumableLoader:
         seed: Decides the order and each example's randomness.
         collate_fn: Makes a batch from a list of examples; torch's by default.
         num_workers: Processes that prepare batches. It does not affect the result.
+
+    Raises:
+        RelitError: If the data set is empty or not map-style.
     """
 
     def __init__(

@@ -51,6 +51,10 @@ class QADataModule(TaskDataModule):
     Args:
         max_length: Tokens per window, the question and special tokens included.
         overlap: Context tokens that neighbouring windows share.
+
+    Raises:
+        RelitError: If `max_length` exceeds the model's positions, or an answer is not at its
+            offset.
     """
 
     max_length: int = WindowSize.max_length

@@ -32,6 +32,9 @@ class TextClassifierDataModule(TaskDataModule):
         classes: The labels, in order; by default the model's own if they cover the training
             data's, and otherwise those, sorted.
         regression: Labels are scores; by default, if all are numbers and some are not whole.
+
+    Raises:
+        RelitError: If a label is missing or is not among `classes`.
     """
 
     max_length: int | None = None

@@ -35,6 +35,9 @@ class BaseModule(LoggedModule, OldHooks):
     A subclass calls `load_network` in its `__init__` and defines `loss_terms`; for scores and
     predictions, also `evaluate_batch` and `summarize_split`. Its batches are a `TaskDataModule`'s.
 
+    It logs `loss`, each term, `lr`, `epoch` and the speed. After an evaluation it logs the
+    `Summary`'s metrics, and writes its files to `eval/`, `test/` or `predict/`.
+
     Args:
         lr: The peak learning rate.
         weight_decay: Applied to all but biases and normalisation weights.
@@ -46,6 +49,9 @@ class BaseModule(LoggedModule, OldHooks):
 
     Attributes:
         term_weights: The loss is the sum of these terms' means, each times its weight.
+
+    Raises:
+        RelitError: If a hook is missing, or a term's count differs from the DataModule's.
     """
 
     def __init__(

@@ -44,6 +44,9 @@ class _Output:
 class CausalLMModule(LanguageModule):
     """Predicts each token from those before it, continues prompts, and answers in chat.
 
+    It logs `loss`, and in evaluation also `perplexity`, `accuracy` and `mrr`. It writes
+    continuations and answers to `predictions.jsonl`.
+
     Args:
         pretrained: A hub name or folder; a config, to start from scratch; or a ready network.
             A GPT-2 config may say `position_embedding: false`.
@@ -62,6 +65,9 @@ class CausalLMModule(LanguageModule):
         compile: Compile the network's layers with torch.compile.
         lora: Train LoRA adapters on a frozen base. It holds settings of peft's `LoraConfig`.
         activation_checkpointing: Save memory by computing each layer again in backward.
+
+    Raises:
+        RelitError: If `pretrained` is no decoder, or `generation` has an unknown setting.
     """
 
     def __init__(

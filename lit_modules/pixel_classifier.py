@@ -21,6 +21,9 @@ from .core.pixel import PixelModule
 class PixelClassifierModule(Classifier, PixelModule):
     """The encoder of a `PixelMAEModule` with a head for the data's classes, or for its scores.
 
+    It logs `loss`, and in evaluation also `accuracy`, `f1` and `matthews`, or `spearman` for
+    scores. It writes `predictions.jsonl`.
+
     Args:
         pretrained: An export or a ViT-MAE, by folder or hub name; a ready network; or a config,
             to start from scratch.
@@ -35,6 +38,9 @@ class PixelClassifierModule(Classifier, PixelModule):
         metrics: More metrics by name, each updated with (logits or scores, targets) as tensors.
         compile: Compile the network's layers with torch.compile.
         activation_checkpointing: Save memory by computing each layer again in backward.
+
+    Raises:
+        RelitError: If it is to evaluate data whose classes are not its own.
     """
 
     _objective = "classify"

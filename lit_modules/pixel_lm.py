@@ -24,6 +24,9 @@ from .core.pixel import PixelModule
 class PixelLMModule(PixelModule):
     """Predicts each patch of a screenshot from those before it, and then the text that follows.
 
+    It logs `loss`, `pixel_loss` and `text_loss`, and in evaluation also `perplexity`. An
+    `ImageLogger` writes its pictures.
+
     Args:
         pretrained: An export or a Llama-type model, by folder or hub name; a ready one; or a
             config, to start from scratch, such as {model_type: relit_pixel_lm}.
@@ -38,6 +41,9 @@ class PixelLMModule(PixelModule):
         label_smoothing: The share of each text target that training spreads over the vocabulary.
         compile: Compile the network's layers with torch.compile.
         activation_checkpointing: Save memory by computing each layer again in backward.
+
+    Raises:
+        RelitError: If it is asked to predict.
     """
 
     _objective = "continue"

@@ -27,6 +27,10 @@ from .core.pixel import PixelModule
 class PixelMAEModule(PixelModule):
     """An encoder of patches, with decoders that redraw the masked ones and write the text.
 
+    It logs `loss` and those of `mae_loss`, `dice_loss` and `text_loss` that it trains. An
+    `ImageLogger` writes its pictures. With `task: generate` it logs a classifier's scores, and
+    writes `predictions.jsonl`.
+
     Args:
         pretrained: An export or a ViT-MAE, by folder or hub name; or a config, to start from
             scratch, such as {model_type: relit_pixel_mae}.
@@ -46,6 +50,9 @@ class PixelMAEModule(PixelModule):
         metrics: More metrics by name, each updated with (generated texts, target texts).
         compile: Compile the network's layers with torch.compile.
         activation_checkpointing: Save memory by computing each layer again in backward.
+
+    Raises:
+        RelitError: If it is given `metrics`, or asked to predict, without `task: generate`.
     """
 
     def __init__(

@@ -50,6 +50,9 @@ _SINGLE_REFERENCE = (
 class Seq2SeqModule(LanguageModule):
     """Writes a target for each source: translation, summarisation and the like.
 
+    It logs `loss`, and in evaluation also `perplexity`, the scores of `scorers` and `metrics`, and
+    the shares of texts that were cut. It writes `predictions.jsonl` and `samples.md`.
+
     Args:
         pretrained: A hub name or folder; a config, to start from scratch; or a ready network.
         lr: The peak learning rate.
@@ -70,6 +73,9 @@ class Seq2SeqModule(LanguageModule):
         compile: Compile the network's layers with torch.compile.
         lora: Train LoRA adapters on a frozen base. It holds settings of peft's `LoraConfig`.
         activation_checkpointing: Save memory by computing each layer again in backward.
+
+    Raises:
+        RelitError: If `pretrained` is only an encoder, or `generation` has an unknown setting.
     """
 
     _free_on_resume = (*LanguageModule._free_on_resume, "samples")

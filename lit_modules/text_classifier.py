@@ -27,6 +27,9 @@ from .core.optimizer import OptimizerFactory
 class TextClassifierModule(Classifier):
     """A text model with a head for the data's classes, or for its scores.
 
+    It logs `loss`, and in evaluation also `accuracy`, `f1` and `matthews`, or `spearman` for
+    scores. It writes `predictions.jsonl`.
+
     Args:
         pretrained: A hub name or folder; a config, to start from scratch; or a ready network.
         lr: The peak learning rate.
@@ -40,6 +43,9 @@ class TextClassifierModule(Classifier):
         compile: Compile the network's layers with torch.compile.
         lora: Train LoRA adapters on a frozen base. It holds settings of peft's `LoraConfig`.
         activation_checkpointing: Save memory by computing each layer again in backward.
+
+    Raises:
+        RelitError: If it is to evaluate data whose classes are not its own.
     """
 
     def __init__(

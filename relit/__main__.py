@@ -4,8 +4,10 @@ import sys
 from argparse import ArgumentError
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 from relit import RelitError, __version__, hold_signals
+from relit.commands import startup
 
 _USAGE = """\
 usage: relit COMMAND [options]        relit COMMAND --help lists the options
@@ -30,9 +32,14 @@ _OTHER_COMMANDS = {
 }
 
 
+def _imported(name: str) -> ModuleType:
+    with startup.importing():
+        return import_module(name)
+
+
 def _prepare_for_a_config() -> None:
     sys.path.append(str(Path.cwd()))  # For the user's own classes.
-    import_module("relit.commands.console").quieten()
+    _imported("relit.commands.console").quieten()
 
 
 def main() -> None:
@@ -41,14 +48,14 @@ def main() -> None:
         if command in ("-h", "--help", "--version"):
             print(__version__ if command == "--version" else _USAGE)
         elif command in _OTHER_COMMANDS:
-            import_module(_OTHER_COMMANDS[command]).main(sys.argv[2:])
+            _imported(_OTHER_COMMANDS[command]).main(sys.argv[2:])
         elif command in _TRAINER_COMMANDS:
             hold_signals()
             _prepare_for_a_config()
-            import_module("relit.cli").RelitCLI()
+            _imported("relit.cli").RelitCLI()
         elif command == "check":
             _prepare_for_a_config()
-            import_module("relit.workflow.check.command").main(sys.argv[2:])
+            _imported("relit.workflow.check.command").main(sys.argv[2:])
         else:
             raise RelitError(f"there is no command {command!r}; see relit --help")
     except KeyboardInterrupt:

@@ -3,16 +3,16 @@
 import os
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from relit.models.tokenizer_state import tokenizer_key
+from relit.models.tokenizer_state import tokenizer_key, vocabulary_digest
 from relit.run import versions
 from relit.runtime.errors import RelitError
 from relit.runtime.interruption import interruptible
 from relit.runtime.progress import Progress
-from relit.runtime.seeds import digest
 
 from ..sources.faults import BadRecord
 from ..splits import split_indices, split_subsets
@@ -64,8 +64,8 @@ class Preparation:
         identity = records.identity | task.example_settings()
         if task.encode is None:
             return replace(records, identity=identity)
-        tokenizer, schema = task.tokenizer, task.example_schema and task.example_schema(split)
-        key = [task.name, task.code_key, split, identity, tokenizer and tokenizer_key(tokenizer)]
+        schema = task.example_schema and task.example_schema(split)
+        key = [task.name, task.code_key, split, identity, self._tokenizer_key]
         if task.code_key:  # A user's setting may hide an entry of the records' identity.
             key += [records.identity, task.state_key()]
         if "record_id" in records.dataset.column_names:  # The identity leaves them out.
@@ -83,9 +83,16 @@ class Preparation:
             self._judge(split, bad, len(records.dataset) - len(table.bad))
         if len(table.dataset) == 0:
             raise RelitError(f"{label} gives no examples")
-        if tokenizer is not None:
-            identity["vocabulary"] = digest(tokenizer.get_vocab())
+        identity |= self._vocabulary_identity()
         return Prepared(table.dataset, identity, records.notes + table.notes, bad)
+
+    @cached_property
+    def _tokenizer_key(self) -> str | None:
+        return None if self.task.tokenizer is None else tokenizer_key(self.task.tokenizer)
+
+    def _vocabulary_identity(self) -> dict[str, str]:
+        key = self._tokenizer_key
+        return {} if key is None else {"vocabulary": vocabulary_digest(self.task.tokenizer, key)}
 
     def _judge(self, split: str, bad: list[BadRecord], good: int) -> None:
         """A cached table may have been built under another policy, so each opening asks again."""

@@ -92,9 +92,7 @@ class StreamPreparation(Preparation):
             identity |= {name: getattr(options, name) for name in ("val_fraction", "test_fraction")}
         if split != "train" and self.task.unique_field:
             stream = replace(stream, bad_by_position=self._duplicates(stream, split, identity))
-        identity |= self.task.example_settings()
-        if self.task.tokenizer is not None:
-            identity["vocabulary"] = digest(self.task.tokenizer.get_vocab())
+        identity |= self.task.example_settings() | self._vocabulary_identity()
         return Prepared(stream, identity)
 
     def stream(self, split: str) -> Stream:

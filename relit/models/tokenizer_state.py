@@ -18,6 +18,7 @@ _ENCODING_SETTINGS = (
     *("src_lang", "tgt_lang", "legacy_behaviour", "padding_side", "model_max_length"),
 )
 _TOKENS_NAMED = 5
+_vocabulary_digests: dict[str, str] = {}
 
 
 @contextmanager
@@ -59,6 +60,13 @@ def tokenizer_key(tokenizer: Any) -> str:
         content = tokenizer_files(tokenizer)
     settings = {name: repr(getattr(tokenizer, name, None)) for name in _ENCODING_SETTINGS}
     return digest([content, settings, _own_code(type(tokenizer))])
+
+
+def vocabulary_digest(tokenizer: Any, key: str) -> str:
+    """Kept by its `tokenizer_key`, as a large vocabulary is slow to list and sort."""
+    if key not in _vocabulary_digests:
+        _vocabulary_digests[key] = digest(tokenizer.get_vocab())
+    return _vocabulary_digests[key]
 
 
 def _own_code(kind: type) -> list[str]:

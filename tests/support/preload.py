@@ -11,6 +11,8 @@ import torch._dynamo  # noqa: F401
 import transformers
 
 import relit.cli  # noqa: F401
+from relit.datamodules import *  # noqa: F403
+from relit.lit_modules import *  # noqa: F403
 from tests.support.curves import skip_drawing
 
 skip_drawing()

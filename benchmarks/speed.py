@@ -1,231 +1,215 @@
 """relit against Hugging Face's Trainer: the same examples, batch size, precision and optimiser.
 
-python benchmarks/speed.py DATA [WORK ...] [--rounds 3] [--batches 4] [--bf16]
+python benchmarks/speed.py DATA [WORK ...] [--rounds 3] [--batches 2] [--baseline CHECKOUT]
 
-DATA holds squad/, wmt14/, wikitext2/ and photos/, as speed_works.py reads them. The work
-chat-lora needs `pip install trl`.
+It prints the Markdown table of docs/benchmarks.md. DATA holds squad/, wmt14/, wikitext2/ and
+photos/, as speed_works.py reads them. Any work runs in bf16 with "-bf16" after its name. The work
+chat-lora needs `pip install trl`. For a card, see gpu.py.
 """
 
 import argparse
-import json
 import logging
 import multiprocessing
-import resource
-import statistics
+import os
 import sys
 import tempfile
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import cycle
 from pathlib import Path
 
-import lightning
+import numpy as np
 import torch
 import transformers as hf
-from speed_works import WORKS
+import transformers.trainer
+from speed_sides import Turns, parts, run_relit, run_trainer
+from speed_works import WORKS, Size
 from torch.utils.flop_counter import FlopCounterMode
 
-from relit.callbacks import Requeue
-from relit.datamodules.pipeline.order import epoch_order
-from relit.models.cpu import kernels
+BF16_WORKS = ["qa-train-bf16", "seq2seq-train-bf16", "causal-lm-bf16"]
+# A process that forks must not have computed, as torch's threads would be lost in the child.
+FORK = multiprocessing.get_context("fork")
 
 
-class Stopwatch:
-    def start(self):
-        self.started = self._now()
-
-    def stop(self):
-        self.seconds = self._now() - self.started
-        if torch.cuda.is_available():
-            self.peak_gib = torch.cuda.max_memory_allocated() / 2**30
-        else:
-            self.peak_gib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-
-    def after_step(self, step):
-        (self.start if step == 1 else self.stop)()  # The first step is a warm-up.
-
-    def _now(self):
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        return time.perf_counter()
+@dataclass
+class Side:
+    seconds: list = field(default_factory=list)  # Of each timed turn.
+    texts: list = field(default_factory=list)
+    peak_gib: float = 0.0
 
 
-class TimeTrainer(Stopwatch, hf.TrainerCallback):
-    def on_step_end(self, arguments, state, *others, **options):
-        self.after_step(state.global_step)
+@dataclass
+class Row:
+    title: str
+    bf16: bool
+    examples: int
+    flops: float | None
+    sides: dict[str, Side]
 
 
-class TimeRelit(Stopwatch, lightning.Callback):
-    def on_train_batch_end(self, trainer, *arguments):
-        self.after_step(trainer.global_step)
-
-    def on_test_start(self, *arguments):
-        self.start()
+def in_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, FORK) as pool:
+        return pool.submit(function, *arguments).result()
 
 
-def run_trainer(work, folder, bf16):
-    """Give seconds, peak memory, and for an evaluation the texts."""
-    watch = TimeTrainer()
-    options = dict(  # noqa: C408
-        output_dir=folder,
-        per_device_train_batch_size=work.batch_size,
-        per_device_eval_batch_size=work.batch_size,
-        num_train_epochs=1,
-        optim="adamw_torch_fused",
-        train_sampling_strategy="sequential",
-        bf16=bf16,
-        use_cpu=not torch.cuda.is_available(),
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-    )
-    if work.lora:
-        trainer = sft_trainer(work, options, watch)
-    else:
-        kind = hf.Seq2SeqTrainer if work.generation else hf.Trainer
-        arguments = hf.Seq2SeqTrainingArguments(
-            predict_with_generate=bool(work.generation), **options
-        )
-        trainer = kind(work.model(), arguments, work.collator, work.examples, callbacks=[watch])
-    trainer.remove_callback(hf.PrinterCallback)
-    if work.decode is None:
-        trainer.train()
-        return watch.seconds, watch.peak_gib, None
-    watch.start()
-    texts = work.decode(trainer.predict(work.examples, **work.generation).predictions)
-    watch.stop()
-    return watch.seconds, watch.peak_gib, texts
+def measure(options, name):
+    """The sides take turns step by step, so that a slow spell of the machine falls on all."""
+    title, prepare = WORKS[name.removesuffix("-bf16")]
+    work, bf16 = prepare(options.data, Size(options.rounds, options.batches)), "-bf16" in name
+    runs = {"relit": partial(run_relit, Path(__file__).resolve().parents[1])}
+    if not options.no_trainer:
+        runs["Trainer"] = run_trainer
+    if options.baseline:
+        runs["baseline"] = partial(run_relit, options.baseline.resolve())
+    timed = range(0 if work.decode else work.batch_size, len(work.examples))
+    sides = {who: Side() for who in runs}
+    with ExitStack() as processes:
+        pipes = {
+            who: processes.enter_context(started(partial(run, work, options.rounds, bf16), options))
+            for who, run in runs.items()
+        }
+        flops = None if work.generation or work.lora else useful_flops(work, timed)
+        for pipe in pipes.values():
+            pipe.recv()  # It has loaded its model.
+        turns = options.rounds if work.decode else options.rounds * options.batches
+        for turn in range(0 if work.decode else -1, turns):  # Training has a step to warm up.
+            for who, side in sides.items():
+                pipes[who].send("go")
+                seconds, side.peak_gib, texts = pipes[who].recv()
+                side.seconds += [seconds] if turn >= 0 else []
+                side.texts += texts
+    return Row(f"{title}, bf16" if bf16 else title, bf16, len(timed), flops, sides)
 
 
-def sft_trainer(work, options, watch):
-    import datasets
-    import peft
-    import trl
-
-    return trl.SFTTrainer(
-        work.model(),
-        trl.SFTConfig(gradient_checkpointing=False, max_length=None, **options),
-        train_dataset=datasets.Dataset.from_list(work.examples),
-        peft_config=peft.LoraConfig(task_type="CAUSAL_LM", **work.lora),
-        callbacks=[watch],
-    )
-
-
-def run_relit(work, folder, bf16):
-    watch = TimeRelit()
-    trainer = lightning.Trainer(
-        default_root_dir=folder,
-        max_epochs=1,
-        devices=1,
-        gradient_clip_val=1.0,  # As Trainer does.
-        precision="bf16-mixed" if bf16 else "32-true",
-        callbacks=[Requeue(), watch],
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-    )
-    if work.decode is None:
-        # Placed so that relit's shuffle brings them back into the given order.
-        records = [work.records[at] for at in epoch_order(len(work.records), 0, 0).argsort()]
-        trainer.fit(work.module(), work.datamodule(train=records, batch_size=work.batch_size))
-        return watch.seconds, watch.peak_gib, None
-    data = work.datamodule(test=work.records, batch_size=work.batch_size)
-    trainer.test(work.module(), data, verbose=False)
-    watch.stop()
-    (path,) = Path(folder, "test").glob("predictions.json*")
-    with path.open(encoding="utf-8") as file:
-        if path.suffix == ".json":
-            texts = list(json.load(file).values())
-        else:
-            texts = [json.loads(line)["prediction"] for line in file]
-    return watch.seconds, watch.peak_gib, texts
-
-
-CONTENDERS = {"Trainer": run_trainer, "relit": run_relit}
-
-
-def load(options, name):
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-    hf.logging.disable_progress_bar()
-    return WORKS[name](options.data, options.batches)
-
-
-def measure(options, name, contender):
+@contextmanager
+def started(run, options):
+    """A side in a process of its own, and the pipe to it. It ends before it can save anything."""
+    ours, theirs = FORK.Pipe()
     with tempfile.TemporaryDirectory() as folder:
-        return CONTENDERS[contender](load(options, name), folder, options.bf16)
+        process = FORK.Process(target=run, args=(Path(folder), Turns(theirs, options.clock)))
+        process.start()
+        theirs.close()  # So that a side's failure ends the wait for it.
+        try:
+            yield ours
+        finally:
+            process.kill()
+            process.join()
 
 
-def describe(options, name):
-    """The number of timed examples, and their useful FLOPs."""
-    work = load(options, name)
-    examples = list(work.examples)[0 if work.decode else work.batch_size :]
-    if work.generation or work.lora:
-        return len(examples), None
+def useful_flops(work, timed):
+    """torch's count for the timed examples, each alone and so with no padding.
+
+    It is quadratic in an example's lengths, so a few examples cut short determine it exactly.
+    """
     model = work.model()
     model.set_attn_implementation("eager")  # The counter does not see into the fused kernel.
-    with torch.no_grad(), FlopCounterMode(display=False) as counter:
-        for example in examples:  # One at a time, so with no padding.
-            model(**{key: torch.as_tensor(value)[None] for key, value in example.items()})
-    passes = 1 if work.decode else 3  # Backward costs twice as much as forward.
-    return len(examples), passes * counter.get_total_flops()
+    examples = [work.examples[at] for at in timed]
+
+    def terms(example):
+        lengths = [1, *(len(value) for value in example.values() if isinstance(value, list))]
+        return tuple(a * b for a in lengths for b in lengths)
+
+    counts = {}
+    for number, example in zip(range(16), cycle(examples)):
+        short = {  # Equal lengths stay equal, as a causal model's labels must.
+            key: value[: 2 + hash((number, len(value))) % 16] if isinstance(value, list) else value
+            for key, value in example.items()
+        }
+        if terms(short) not in counts:
+            with torch.no_grad(), FlopCounterMode(display=False) as counter:
+                model(**{key: torch.as_tensor(value)[None] for key, value in short.items()})
+            counts[terms(short)] = counter.get_total_flops()
+    factors = np.linalg.lstsq(list(counts), list(counts.values()))[0]
+    forward = sum(factors @ terms(example) for example in examples)
+    return forward if work.decode else 3 * forward  # Backward costs twice as much as forward.
 
 
-def matmul_rate(bf16):
+def matmul_rate(bf16, clock):
     """The best FLOPs per second that either of torch's libraries reaches on large matrices."""
-    device, size = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 2048)
-    matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16 if bf16 else None)
-    watch, seconds = Stopwatch(), []
-    for product in [torch.nn.functional.linear, kernels.linear] * 10:
-        watch.start()
-        product(matrix, matrix)
-        watch.stop()
-        seconds.append(watch.seconds)
-    return 2 * size**3 / min(seconds)
+    matrix = torch.randn(2048, 2048, dtype=torch.bfloat16 if bf16 else None)
+    products = [partial(torch.nn.functional.linear, matrix, matrix)]
+    if torch.backends.mkldnn.is_available() and not bf16:  # In bf16, torch turns to it by itself.
+        products += [
+            partial(torch.ops.mkldnn._linear_pointwise, matrix, matrix, None, "none", [], "")
+        ]
+    seconds = []
+    for product in products * 4:
+        start = clock()
+        product()
+        seconds.append(clock() - start)
+    return 2 * len(matrix) ** 3 / min(seconds)
 
 
-def report(name, runs, examples, flops, limit):
-    median = {who: statistics.median(run[0] for run in own) for who, own in runs.items()}
-    print(f"\n{name}, {examples} examples: per second (range), relit's ratio, peak GiB")
-    for who, own in runs.items():
-        seconds, peaks, _ = zip(*own, strict=True)
-        spread = f"({examples / max(seconds):.2f}-{examples / min(seconds):.2f})"
-        ratio = median[who] / median["relit"]
-        print(f"  {who:8}{examples / median[who]:7.2f} {spread:16}{ratio:5.2f}x {max(peaks):6.2f}")
-    if flops:
-        share = flops / median["relit"] / limit
-        print(f"  relit's useful FLOPs are {share:.0%} of the limit, {limit / 1e9:.0f} GFLOP/s")
-    if texts := runs["relit"][0][2]:
-        same = sum(a == b for a, b in zip(texts, runs["Trainer"][0][2], strict=True))
-        print(f"  {same} of {len(texts)} texts equal Trainer's")
+def ratio(row, other, rounds):
+    """How many times as fast relit is over all rounds, and the range of the single rounds."""
+    ours, theirs = (parts(row.sides[who].seconds, rounds) for who in ("relit", other))
+    single = [sum(b) / sum(a) for a, b in zip(ours, theirs, strict=True)]
+    overall = sum(map(sum, theirs)) / sum(map(sum, ours))
+    return f"{overall:.2f}× ({min(single):.2f}–{max(single):.2f})"
+
+
+def table(rows, limits, rounds):
+    names = sorted(rows[0].sides, key=lambda who: who == "relit")
+    others = names[:-1]
+    header = ["Work", *names, *(f"Against {who}" for who in others)]
+    header += [f"Peak GiB: {', '.join(names)}", "relit's share of the limit"]
+    lines, notes = [f"| {' | '.join(header)} |", "|---" * len(header) + "|"], []
+    for row in rows:
+        sides, ours = [row.sides[who] for who in names], row.sides["relit"]
+        cells = [row.title, *(f"{row.examples / sum(side.seconds):.2f}" for side in sides)]
+        cells += [ratio(row, who, rounds) for who in others]
+        cells.append(", ".join(f"{side.peak_gib:.2f}" for side in sides))
+        cells.append(f"{row.flops / sum(ours.seconds) / limits[row.bf16]:.0%}" if row.flops else "")
+        lines.append(f"| {' | '.join(cells)} |")
+        for who in others if ours.texts else ():
+            same = sum(a == b for a, b in zip(ours.texts, row.sides[who].texts, strict=True))
+            notes.append(f"{row.title}: {same} of {len(ours.texts)} texts equal {who}'s.")
+    for bf16, limit in limits.items():
+        notes.append(f"The limit in {'bf16' if bf16 else 'float32'} is {limit / 1e9:.0f} GFLOP/s.")
+    return "\n".join([*lines, "", *notes])
 
 
 def main():
+    has_bf16 = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
+    works = [*WORKS, *(BF16_WORKS if has_bf16 else [])]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("works", nargs="*", default=list(WORKS), help=", ".join(WORKS))
+    parser.add_argument("works", nargs="*", default=works, help=", ".join(works))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--batches", type=int, default=4)
-    parser.add_argument("--bf16", action="store_true")
-    options = parser.parse_args()
-    # A process for each run, so that none inherits another's memory or warmed caches.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["relit.lit_modules", "relit.datamodules", "transformers.trainer"]
+    parser.add_argument("--batches", type=int, default=2, help="in each round")
+    parser.add_argument("--baseline", type=Path, help="another checkout of relit, as a third side")
+    parser.add_argument("--no_trainer", action="store_true", help="leave Trainer's side out")
+    parser.add_argument(
+        "--cpu_time",
+        dest="clock",
+        action="store_const",
+        const=time.process_time,
+        default=time.perf_counter,
+        help="for a busy machine, with OMP_NUM_THREADS=1",
     )
-    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        print(f"{torch.get_num_threads()} threads")
-        limit = 0.0
-        for name in options.works:
-            # Again for each work, as a shared machine has slow spells.
-            limit = max(limit, pool.submit(matmul_rate, options.bf16).result())
-            examples, flops = pool.submit(describe, options, name).result()
-            runs = {who: [] for who in CONTENDERS}
-            for who in [*CONTENDERS] * options.rounds:
-                runs[who].append(pool.submit(measure, options, name, who).result())
-            report(name, runs, examples, flops, limit)
-            sys.stdout.flush()
+    options = parser.parse_args()
+    if unknown := [name for name in options.works if name.removesuffix("-bf16") not in WORKS]:
+        parser.error(f"there is no work named {unknown[0]}; choose from {', '.join(works)}")
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    hf.logging.disable_progress_bar()
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+    rows, limits = [], {}
+    for name in options.works:
+        start = time.perf_counter()
+        rows.append(row := in_new_process(measure, options, name))
+        # Again for each work, as a shared machine has slow spells.
+        rate = in_new_process(matmul_rate, row.bf16, options.clock)
+        limits[row.bf16] = max(rate, limits.get(row.bf16, 0.0))
+        line = table([row], limits, options.rounds).splitlines()[2]
+        print(f"{line} took {time.perf_counter() - start:.0f} s", file=sys.stderr, flush=True)
+    print(f"\nExamples per second on {torch.get_num_threads()} threads.\n")
+    print(table(rows, limits, options.rounds))
 
 
 if __name__ == "__main__":

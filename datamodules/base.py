@@ -69,7 +69,8 @@ class BaseDataModule(LightningDataModule, OldHooks):
         batch_size: Training examples per device and micro-batch.
         eval_batch_size: The same outside training; `batch_size` by default.
         num_workers: Processes per rank that prepare batches. It does not affect the result.
-        seed: Decides the splits, the order and each example's randomness.
+        seed: Decides the order and each example's randomness.
+        split_seed: Decides which records the two fractions hold out; `seed` by default.
         tokenizer: A name, folder or tokenizer; the module's by default.
         collator: Makes a batch from a list of examples, in place of the task's own padding.
         cache_dir: Where tokenised data is kept; $RELIT_CACHE or ~/.cache/relit by default.
@@ -96,6 +97,7 @@ class BaseDataModule(LightningDataModule, OldHooks):
     eval_batch_size: int | None = None
     num_workers: int = 0
     seed: int = 0
+    split_seed: int | None = None
     tokenizer: TokenizerSource | None = None
     collator: Callable[[list[Any]], Any] | None = None
     cache_dir: str | Path | None = None
@@ -328,10 +330,10 @@ class BaseDataModule(LightningDataModule, OldHooks):
         sortable = task.sort_column and not self.streaming and self.attached_module()
         if sortable and may_reorder(self.trainer, split):
             loader._fixed_order = longest_first(dataset.data[task.sort_column])
-        loader._identity = prepared.identity
+        loader._identity = prepared.identity | {"seed": self._options.stored_seed}
         if split == "train" and "val" in self._prepared:
             # Best scores and early stopping carry over, so they must stay comparable.
-            loader._identity = prepared.identity | {"val": self._prepared["val"].identity}
+            loader._identity |= {"val": self._prepared["val"].identity}
         loader._for_training = split == "train"  # A callback may read the others at any moment.
         loader._follow(self.trainer)
         return loader

@@ -34,6 +34,7 @@ class DataOptions:
     quoting: Quoting | None
     bad_records: str
     seed: int
+    split_seed: int
     mixture: dict[str, float] | None
     epoch_size: int | None
     shuffle_window: int
@@ -42,7 +43,10 @@ class DataOptions:
 
     @classmethod
     def of(cls, data: object) -> Self:
-        return cls(**{field.name: getattr(data, field.name) for field in fields(cls)})
+        options = {field.name: getattr(data, field.name) for field in fields(cls)}
+        if options["split_seed"] is None:
+            options["split_seed"] = options["seed"]
+        return cls(**options)
 
     def check(self) -> None:
         for split in ("val", "test"):
@@ -60,6 +64,12 @@ class DataOptions:
     @property
     def policy(self) -> Policy:
         return Policy(self.bad_records)
+
+    @property
+    def stored_seed(self) -> int | str:
+        """Both seeds as one value, which a run from before `split_seed` can be compared with."""
+        is_apart = self.split_seed != self.seed and (self.val_fraction or self.test_fraction)
+        return f"{self.seed} with split_seed {self.split_seed}" if is_apart else self.seed
 
     def fraction(self, split: str) -> float:
         return getattr(self, f"{split}_fraction", 0.0)

@@ -43,6 +43,8 @@ def settings(model: LightningModule, data: LightningDataModule | None) -> dict[s
     options = dict(data.hparams) if data is not None else {}
     if isinstance(data, BaseDataModule):
         options |= {field.name: getattr(data, field.name) for field in fields(data)}
+        del options["split_seed"]
+        options["seed"] = data._options.stored_seed
         for split in SPLITS:
             options[split] = _describe_source(options[split], isinstance(data, TaskDataModule))
     return {
@@ -54,6 +56,17 @@ def settings(model: LightningModule, data: LightningDataModule | None) -> dict[s
             if name not in _INCIDENTAL_DATA_OPTIONS
         },
     }
+
+
+def seeds_in_words(data: LightningDataModule | None) -> str:
+    """Each seed with what it decides, as `seed_everything` alone is expected to decide it all."""
+    seed = run_settings.requested_seed()
+    seeds = [f"seed_everything {'not set' if seed is None else seed} (new weights, dropout)"]
+    if isinstance(data, BaseDataModule):
+        seeds.append(f"data.seed {data.seed} (order, masks)")
+        if data.val_fraction or data.test_fraction:
+            seeds.append(f"data.split_seed {data._options.split_seed} (held-out records)")
+    return f"seeds: {', '.join(seeds)}"
 
 
 def file_signature(data: LightningDataModule | None, split: str) -> str | None:

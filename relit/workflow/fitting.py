@@ -18,7 +18,7 @@ from relit.runtime import atomic
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
 
-from .description import describe
+from .description import describe, seeds_in_words
 from .equipment import equip
 from .finished import is_finished
 from .results import report, training_results
@@ -80,6 +80,7 @@ def fit(
                 _load_final_weights(run, model, load_best)
                 return atomic.read_json(run.all_results)
             refuse_foreign_outputs(trainer, model, run, scored)
+        log.info(seeds_in_words(datamodule))
         trainer.fit(model, datamodule=datamodule, ckpt_path=ckpt_path)
         if trainer.is_global_zero:
             run.claim(run.all_results).unlink(missing_ok=True)

@@ -27,8 +27,9 @@ from .core.searching import search_split
 from .loader import ResumableLoader, may_reorder
 from .pipeline.batching import LoadedBatcher
 from .pipeline.cache import Cache, default_folder
+from .pipeline.costs import list_lengths
 from .pipeline.description import DataOptions, Task
-from .pipeline.loader import SplitLoader
+from .pipeline.loader import Balancing, SplitLoader
 from .pipeline.notes import Notes
 from .pipeline.order import longest_first
 from .pipeline.policy import Policy
@@ -119,6 +120,7 @@ class BaseDataModule(LightningDataModule, OldHooks):
         self._skipped = SkippedRecords()
         self._revisions: revisions.Commits = {}
         self._stream_notes = Notes()
+        self._balancing = Balancing()
         self.model_info = ModelInfo()
         self._tokenizer: Any = None
         self._tokenizer_fault = ""
@@ -139,6 +141,8 @@ class BaseDataModule(LightningDataModule, OldHooks):
     def setup(self, stage: str | None = None) -> None:
         for watcher in self._signal_watchers():
             watcher._leave_if_signalled(self.trainer)
+        if stage == "fit":  # An earlier fit may have resumed a run that does not balance.
+            self._balancing = Balancing()
         prepared = self._prepare(stage, interruptible=False)
         for split in (split for split in prepared if split not in self._prepared):
             unit = "records, streamed" if self.streaming else "examples"
@@ -326,10 +330,11 @@ class BaseDataModule(LightningDataModule, OldHooks):
         work = dataset, task, split, self.seed, policy, self._options.label(split)
         batcher = partial(StreamBatcher if self.streaming else LoadedBatcher, *work)
         kind = StreamLoader if self.streaming else SplitLoader
-        loader = kind(dataset, size, batcher, split, self._stream_notes, self._skipped, **options)
+        shared = self._stream_notes, self._skipped, self._balancing
+        loader = kind(dataset, size, batcher, split, *shared, **options)
         sortable = task.sort_column and not self.streaming and self.attached_module()
         if sortable and may_reorder(self.trainer, split):
-            loader._fixed_order = longest_first(dataset.data[task.sort_column])
+            loader._fixed_order = longest_first(list_lengths(dataset, task.sort_column))
         loader._identity = prepared.identity | {"seed": self._options.stored_seed}
         if split == "train" and "val" in self._prepared:
             # Best scores and early stopping carry over, so they must stay comparable.

@@ -14,7 +14,7 @@ from relit.runtime import ranks, signals
 from relit.runtime.errors import RelitError
 
 from .pipeline.batching import Batcher, PlainBatcher
-from .pipeline.order import StepLayout, epoch_order, steps
+from .pipeline.order import Step, StepLayout, epoch_order, steps
 
 
 class _EpochSlot:
@@ -115,8 +115,8 @@ class ResumableLoader:
             epoch, start = trainer.current_epoch, trainer.fit_loop.batch_idx + 1
             stop = int(min(stop, trainer.num_training_batches))
             accumulate = trainer.accumulate_grad_batches
-        mine = steps(self._order(epoch), self._layout(accumulate), start, stop)
-        yield from self._batches((epoch, step) for step in mine)
+        layout = self._layout(accumulate)
+        yield from self._batches(steps(epoch, self._order(epoch), layout, start, stop))
 
     def _order(self, epoch: int) -> np.ndarray | range:
         if self._fixed_order is not None:
@@ -124,11 +124,11 @@ class ResumableLoader:
         size = len(self._batcher)
         return epoch_order(size, self.seed, epoch) if self.shuffle else range(size)
 
-    def _batches(self, steps: Iterator[Any]) -> Iterator[Any]:
+    def _batches(self, steps: Iterator[Step]) -> Iterator[Any]:
         for batches in self._in_workers(self._batcher, steps):
             yield from batches
 
-    def _in_workers(self, batcher: Any, steps: Iterator[Any]) -> Iterator[Any]:
+    def _in_workers(self, batcher: Any, steps: Iterator[Step]) -> Iterator[Any]:
         trainer = self._trainer
         loader: DataLoader[Any] = DataLoader(
             _FaultsAsValues(batcher),  # type: ignore[arg-type]

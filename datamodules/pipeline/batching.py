@@ -1,4 +1,4 @@
-"""The work of loader workers: from the indices of one optimiser step to its micro-batches."""
+"""The work of loader workers: from the positions of one optimiser step to its micro-batches."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,7 +12,9 @@ from relit.runtime.errors import RelitError
 from relit.runtime.seeds import derive, globals_kept, seed_globals
 
 from ..sources.faults import BadRecord, blamed_on
+from .costs import example_costs
 from .description import Task
+from .order import Step
 from .policy import Policy
 from .skipped import LOADED, Met
 
@@ -22,8 +24,8 @@ _SEARCHED_AT_ONCE = 4
 class Batcher(Protocol):
     def __len__(self) -> int: ...
 
-    def __getitem__(self, step: tuple[int, list[list[int]]], /) -> list[Any]:
-        """Given the epoch and each micro-batch's indices, return the micro-batches."""
+    def __getitem__(self, step: Step, /) -> list[Any]:
+        """This rank's micro-batches."""
 
 
 @dataclass
@@ -37,13 +39,12 @@ class PlainBatcher:
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def __getitem__(self, step: tuple[int, list[list[int]]]) -> list[Any]:
-        epoch, batches = step
+    def __getitem__(self, step: Step) -> list[Any]:
         with globals_kept():
             # A foreign module cannot be told to ignore a batch, so an idle rank repeats an example.
             return [
-                self.collate([self._example(epoch, index) for index in indices or [0]])
-                for indices in batches
+                self.collate([self._example(step.epoch, index) for index in indices or [0]])
+                for indices in step.micro_batches()
             ]
 
     def _example(self, epoch: int, index: int) -> Any:
@@ -83,11 +84,10 @@ class StepBatcher:
     def __len__(self) -> int:
         return self._size
 
-    def __getitem__(self, step: tuple[int, list[list[int]]]) -> tuple[list[Any], Report]:
-        epoch, position_lists = step
+    def __getitem__(self, step: Step) -> tuple[list[Any], Report]:
         report = Report()
         with globals_kept():
-            batches = [self._batch(epoch, positions, report) for positions in position_lists]
+            batches = [self._batch(step.epoch, positions, report) for positions in self._deal(step)]
         if self._split == "train" and self._task.count is not None:
             add_step_counts(batches, self._task.count)
         return batches, report
@@ -149,7 +149,15 @@ class StepBatcher:
             self._policy.refuse_mostly_bad(self._label, len(report.bad), searched, bad)
         raise RelitError(f"{self._label} gives no examples")
 
-    # A loaded split and a stream each define these three.
+    # A loaded split and a stream each define these five.
+
+    def balance(self) -> None:
+        """Deal each step out by cost from now on. Call it before workers copy the batcher."""
+        raise NotImplementedError
+
+    def _deal(self, step: Step) -> list[list[int]]:
+        """The positions in each of this rank's micro-batches."""
+        raise NotImplementedError
 
     def _examples(self, epoch: int, positions: list[int], report: Report) -> list[Example]:
         raise NotImplementedError
@@ -170,6 +178,14 @@ class LoadedBatcher(StepBatcher):
     ) -> None:
         super().__init__(len(dataset), task, split, seed, policy, label)
         self._dataset = dataset
+        self._costs: np.ndarray | None = None
+
+    def balance(self) -> None:
+        if self._task.count is not None:
+            self._costs = example_costs(self._dataset)
+
+    def _deal(self, step: Step) -> list[list[int]]:
+        return step.micro_batches(None if self._costs is None else self._costs[step.positions])
 
     def _examples(self, epoch: int, positions: list[int], report: Report) -> list[Example]:
         examples = []

@@ -1,14 +1,14 @@
-"""Which examples each rank sees in each step: a pure function of seed, epoch and layout."""
+"""Which examples each rank sees in each step: a pure function of seed, epoch, layout and costs."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
-from pyarrow import compute
 
 from relit.runtime.seeds import derive
+
+from .balancing import balanced
 
 
 @dataclass(frozen=True)
@@ -28,25 +28,44 @@ def epoch_order(examples: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.RandomState(divmod(derive(seed, "order", epoch), 2**32)).permutation(examples)
 
 
-def longest_first(lists: pa.ChunkedArray) -> np.ndarray:
+def longest_first(lengths: np.ndarray) -> np.ndarray:
     """Longest first, so that a batch too large for memory fails at once."""
-    return np.argsort(-compute.list_value_length(lists).to_numpy(), kind="stable")
+    return np.argsort(-lengths, kind="stable")
+
+
+@dataclass(frozen=True)
+class Step:
+    """What all ranks have in one optimiser step, or in one batch of an evaluation."""
+
+    epoch: int
+    positions: np.ndarray | range
+    layout: StepLayout
+
+    def micro_batches(self, costs: np.ndarray | None = None) -> list[list[int]]:
+        """This rank's, balanced by the positions' `costs`, or else dealt out in turn.
+
+        Every rank has as many. In an epoch's last step some are short, or empty.
+        """
+        positions, layout = self.positions, self.layout
+        if costs is not None:
+            places = balanced(costs, layout.batch_size, layout.rank, layout.world_size)
+            return [[int(positions[place]) for place in batch] for batch in places]
+        width = layout.batch_size * layout.world_size
+        return [
+            list(map(int, positions[start + layout.rank : start + width : layout.world_size]))
+            for start in range(0, len(positions), width)
+        ]
 
 
 def steps(
-    order: np.ndarray | range, layout: StepLayout, start: int, stop: int
-) -> Iterator[list[list[int]]]:
-    """This rank's micro-batches `start` to `stop`, grouped by optimiser step.
+    epoch: int, order: np.ndarray | range, layout: StepLayout, start: int, stop: int
+) -> Iterator[Step]:
+    """The optimiser steps that each rank's micro-batches `start` to `stop` make up.
 
-    Step s covers order[s * G : (s + 1) * G] for global batch G, however G is laid out. The last
-    micro-batch of an epoch is empty on a rank for which no example is left.
+    Step s covers order[s * G : (s + 1) * G] for global batch G, however G is laid out.
     """
-    ranks = layout.world_size
-    width = layout.batch_size * ranks
+    width = layout.batch_size * layout.world_size
     while start < stop:
         end = min(stop, (start // layout.accumulate + 1) * layout.accumulate)
-        yield [
-            list(map(int, order[batch * width + layout.rank : (batch + 1) * width : ranks]))
-            for batch in range(start, end)
-        ]
+        yield Step(epoch, order[start * width : end * width], layout)
         start = end

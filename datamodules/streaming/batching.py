@@ -10,10 +10,11 @@ from ..pipeline.batching import Example, Report, StepBatcher
 from ..pipeline.checking import checked, count_skipped, encoded_alone, with_bookkeeping, with_number
 from ..pipeline.columns import as_table
 from ..pipeline.description import Task
+from ..pipeline.order import Step
 from ..pipeline.policy import Policy
 from ..pipeline.skipped import Met
 from ..sources.faults import BadRecord
-from .reading import Reader, Stream
+from .reading import Reader, Record, Stream
 
 
 class StreamBatcher(StepBatcher):
@@ -25,10 +26,12 @@ class StreamBatcher(StepBatcher):
         super().__init__(len(stream), task, split, seed, policy, label)
         self._stream, self._reader = stream, Reader(stream)
         self._spare: Example | None = None
+        self._is_balanced = False
+        self._read_ahead: dict[int, Record] = {}
         self._record_schema = with_bookkeeping(task.record_schema)
         self._example_schema = task.example_schema and task.example_schema(split)
 
-    def __getitem__(self, step: tuple[int, list[list[int]]]) -> tuple[list[Any], Report]:
+    def __getitem__(self, step: Step) -> tuple[list[Any], Report]:
         batches, report = super().__getitem__(step)
         cache = self._reader.cache
         report.notes["shards in use beyond shard_cache_gb (raise it, or lower shuffle_window)"] += (
@@ -40,9 +43,24 @@ class StreamBatcher(StepBatcher):
     def close(self) -> None:
         self._reader.close()
 
+    def balance(self) -> None:
+        self._is_balanced = self._task.count is not None
+
+    def _deal(self, step: Step) -> list[list[int]]:
+        if not self._is_balanced:
+            return step.micro_batches()
+        batches = step.micro_batches(self._reader.sizes(step.epoch, step.positions))
+        # Records are read in the stream's order, as going back would open a window's shards again.
+        self._read_ahead = {
+            at: self._reader.record(step.epoch, at) for at in sorted(chain(*batches))
+        }
+        return batches
+
     def _examples(self, epoch: int, positions: list[int], report: Report) -> list[Example]:
         task = self._task
-        records = [self._reader.record(epoch, position) for position in positions]
+        records = [
+            self._read_ahead.pop(at, None) or self._reader.record(epoch, at) for at in positions
+        ]
         if task.parse is None:
             outcomes: Iterator[Any] = (record for _, record in records)
         else:

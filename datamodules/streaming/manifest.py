@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from relit.runtime import atomic
@@ -16,6 +17,8 @@ from relit.runtime.log import log
 from relit.runtime.progress import Progress, advanced
 from relit.runtime.seeds import digest
 
+from ..pipeline.chunks import size_of
+from ..pipeline.costs import dataset_sizes
 from ..sources.faults import BadRecord, ReadError
 from ..sources.files import file_signature, format_suffix, is_url
 from ..sources.formats import is_json_lines, reader_of
@@ -28,7 +31,7 @@ from ..sources.transfer import fetched, retried, stored_size
 from . import shard_formats
 from .shard_cache import ShardCache
 from .shard_formats import FAULT, Format
-from .shards import VERSION, DirectShard, Shard, StoredShard
+from .shards import VERSION, DirectShard, LazySizes, RowSize, Shard, StoredShard
 
 # Requests wait on the network; local files would only contend for the interpreter.
 _REQUESTS_AT_ONCE = 8
@@ -81,7 +84,8 @@ class ShardCounter:
     def _shard(self, index_signatures: dict[str, str], piece: str | MDSFile | Items) -> Shard:
         if isinstance(piece, Items):
             content = source_signature(piece.items, name=piece.name)[:16]
-            return DirectShard({piece.name: content}, content, len(piece.items), piece.record)
+            rows, size_of_row = len(piece.items), _item_sizes(piece.items)
+            return DirectShard({piece.name: content}, content, rows, piece.record, size_of_row)
         if isinstance(piece, str):
             reader_of(piece, self.options)  # An unknown format is refused before any download.
             return self._counted([piece])
@@ -157,12 +161,28 @@ def _first_fault(shard_format: Format, batch: pa.RecordBatch) -> tuple[str, str]
     return place, bad.cause
 
 
+def _item_sizes(items: Any) -> RowSize:
+    if isinstance(items, Sequence):
+        return partial(_size_in_list, items)
+    return LazySizes(partial(dataset_sizes, items, items.column_names))
+
+
+def _size_in_list(items: Sequence[Any], row: int) -> int:
+    # Another kind of sequence may have to fetch an item to give it.
+    return size_of(items[row]) if isinstance(items, list | tuple) else 0
+
+
 def _one_record_per_file(own: OwnFiles) -> DirectShard:
     """Such files are too many to hash one by one, so their names and local sizes stand for all."""
     paths = [group[0] for group in own.groups]
-    content = digest([[_basename(path), is_url(path) or stored_size(path)] for path in paths])
+    # A remote file's size would take a request, so all such files count alike.
+    sizes = [is_url(path) or stored_size(path) for path in paths]
+    content = digest(list(zip(map(_basename, paths), sizes, strict=True)))
     folder = paths[0].rpartition("/")[0] or "."
-    return DirectShard({folder: content}, content, len(paths), partial(_only_record, own))
+    size_of_row = np.array([size or 0 for size in sizes], np.int64).item
+    return DirectShard(
+        {folder: content}, content, len(paths), partial(_only_record, own), size_of_row
+    )
 
 
 def _only_record(own: OwnFiles, row: int) -> tuple[str, Any]:

@@ -1,17 +1,19 @@
 """One process's view of a stream: the shards that it has open, and those it fetches ahead."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+import numpy as np
 
 from ..pipeline.skipped import Slot
 from ..sources.faults import BadRecord
 from ..sources.naming import Naming
 from .order import Order, Share, ShuffleWindow, StreamPlan
 from .shard_cache import ShardCache, in_background
-from .shard_formats import Ready, RowReader
-from .shards import Shard
+from .shard_formats import Ready
+from .shards import OpenShard, Shard
 
 Record = tuple[str, dict[str, Any] | BadRecord]
 
@@ -41,7 +43,7 @@ def scan(share: Share, naming: Naming, cache: ShardCache) -> Iterator[Record]:
     rows = share.shard.open(cache)
     assert rows is not None
     for row in share.rows():
-        yield _named(naming, share.shard, *rows(row))
+        yield _named(naming, share.shard, *rows.read(row))
 
 
 def _named(naming: Naming, shard: Shard, origin: str, raw: Any) -> Record:
@@ -54,14 +56,14 @@ class _Held:
     def __init__(self, window: ShuffleWindow, cache: ShardCache, previous: "_Held | None") -> None:
         self.window, self._cache = window, cache
         self._due = window.shards + window.following
-        self._open: dict[Shard, RowReader] = {}
+        self._open: dict[Shard, OpenShard] = {}
         if previous is not None:
             self._open = {shard: rows for shard in self._due if (rows := previous._open.get(shard))}
             previous.release()
         if len(self._open) < len(self._due):
             in_background(self._fetch_ahead)
 
-    def rows(self, shard: Shard) -> RowReader:
+    def rows(self, shard: Shard) -> OpenShard:
         if shard not in self._open:
             rows = shard.open(self._cache)
             assert rows is not None
@@ -93,11 +95,35 @@ class Reader:
         if bad := self._stream.bad_by_position.get(position):
             return bad.origin, bad
         source, window, offset = self._order.locate(epoch, position)
+        shard, row = window[offset]
+        return _named(self._stream.naming, shard, *self._hold(source, window).rows(shard).read(row))
+
+    def sizes(self, epoch: int, positions: Iterable[int]) -> np.ndarray | None:
+        """The sizes of a step's records, none of which is read. None if all are the same.
+
+        Only the window in which each source begins the step is consulted, since the cache may have
+        no room for the next. A record in any other shard is taken to have the mean size.
+        """
+        first: dict[int, _Held] = {}
+        found = []
+        for position in positions:
+            source, window, offset = self._order.locate(epoch, position)
+            if source not in first:
+                first[source] = self._hold(source, window)
+            held, (shard, row) = first[source], window[offset]
+            is_held = window is held.window or shard in held.window.shards
+            found.append(held.rows(shard).size(row) if is_held else -1)
+        sizes = np.array(found, np.int64)
+        known = sizes[sizes >= 0]
+        if known.min() == known.max():
+            return None
+        return np.where(sizes >= 0, sizes, known.sum() // len(known))
+
+    def _hold(self, source: int, window: ShuffleWindow) -> _Held:
         held = self._held.get(source)
         if held is None or held.window is not window:
             held = self._held[source] = _Held(window, self.cache, held)
-        shard, row = window[offset]
-        return _named(self._stream.naming, shard, *held.rows(shard)(row))
+        return held
 
     def slot(self, epoch: int, position: int) -> tuple[Slot, int, int]:
         """Where a position's record lies, its source's size, and the draws from that so far."""

@@ -1,12 +1,14 @@
 """A shard is what a stream opens at once: a file, a few files, or records that are at hand."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
+from ..pipeline.costs import row_sizes
 from ..sources.faults import BadRecord
 from ..sources.transfer import fetched
 from .shard_cache import ShardCache
@@ -14,6 +16,29 @@ from .shard_formats import Format, RowReader, changed
 
 # Raise it whenever a shard's count or unpacked form changes.
 VERSION = 2
+
+# From a row's number to its size, which must depend on nothing but the shard's content.
+RowSize = Callable[[int], int]
+
+
+@dataclass(frozen=True)
+class OpenShard:
+    read: RowReader
+    size: RowSize
+
+
+@dataclass
+class LazySizes:
+    """A `RowSize` that measures all rows at once, if it is ever asked for one."""
+
+    measure: Callable[[], np.ndarray]
+
+    @cached_property
+    def _sizes(self) -> np.ndarray:
+        return self.measure()
+
+    def __call__(self, row: int) -> int:
+        return self._sizes.item(row)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,9 +61,11 @@ class StoredShard:
     def path(self) -> str:
         return self.paths[0]
 
-    def open(self, cache: ShardCache, ahead: bool = False) -> RowReader | None:
+    def open(self, cache: ShardCache, ahead: bool = False) -> OpenShard | None:
         table = cache.open(self.key, self._unpack, self.rows, self.size, ahead)
-        return None if table is None else self.format.reader(self.path, table)
+        if table is None:
+            return None
+        return OpenShard(self.format.reader(self.path, table), LazySizes(partial(row_sizes, table)))
 
     def _unpack(self, scratch: Path) -> Iterator[pa.RecordBatch]:
         copies = {
@@ -61,10 +88,11 @@ class DirectShard:
     key: str
     rows: int
     read: RowReader
+    size: RowSize
     path = first_fault = None
 
-    def open(self, cache: ShardCache, ahead: bool = False) -> RowReader:
-        return self.read
+    def open(self, cache: ShardCache, ahead: bool = False) -> OpenShard:
+        return OpenShard(self.read, self.size)
 
 
 Shard = StoredShard | DirectShard

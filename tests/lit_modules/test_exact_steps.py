@@ -150,9 +150,9 @@ def test_every_layout_of_a_global_batch_sees_the_same_examples_in_each_step():
         batch_size, accumulate, ranks = factors
         order, size = epoch_order(count, rng.randrange(99), rng.randrange(9)), np.prod(factors)
         layouts = [StepLayout(batch_size, accumulate, rank, ranks) for rank in range(ranks)]
-        by_rank = [steps(order, layout, 0, layout.batch_count(count)) for layout in layouts]
+        by_rank = [steps(0, order, layout, 0, layout.batch_count(count)) for layout in layouts]
         seen = [
-            sorted(index for batches in step for batch in batches for index in batch)
+            sorted(index for own in step for batch in own.micro_batches() for index in batch)
             for step in zip(*by_rank, strict=True)
         ]
         assert seen == [sorted(order[start : start + size]) for start in range(0, count, size)]

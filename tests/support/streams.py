@@ -120,10 +120,11 @@ def write_mds(folder, shards, columns, zipped=False):
     return folder
 
 
-def following(loader, epoch=0, step=0, accumulate=1, limit=None):
+def following(loader, epoch=0, step=0, accumulate=1, limit=None, module=None):
     """Tell the loader what a trainer that has taken `step` steps of `epoch` would."""
     loader._follow(
         SimpleNamespace(
+            lightning_module=module,
             training=True,
             current_epoch=epoch,
             fit_loop=SimpleNamespace(batch_idx=step * accumulate - 1),

@@ -20,6 +20,7 @@ from relit.datamodules import (
     ScreenshotDataModule,
     Seq2SeqDataModule,
 )
+from relit.datamodules.pipeline.order import Step, StepLayout
 from relit.datamodules.streaming import shard_formats
 from relit.lit_modules import PixelClassifierModule
 from tests.support import tiny_causal, tiny_pixels, tiny_qa, tiny_seq2seq
@@ -221,7 +222,7 @@ def test_a_stream_can_be_sent_to_spawned_workers(tmp_path):
     data = stream(write_ids(tmp_path / "data", [9, 9]), tmp_path, val_fraction=0.3)
     loader = data.train_dataloader()
     sent = pickle.loads(pickle.dumps(loader._new_batcher()))
-    assert sent[0, [[0, 1, 2, 3]]][0] == [next(iter(loader))]
+    assert sent[Step(0, range(4), StepLayout(4))][0] == [next(iter(loader))]
 
 
 def test_a_damaged_cache_entry_is_made_again(tmp_path):

@@ -1,6 +1,7 @@
 """Lightning's advice that does not apply to a relit run."""
 
 import logging
+import re
 import warnings
 
 _NEEDLESS = (
@@ -15,6 +16,12 @@ _NEEDLESS = (
 _NEEDLESS_WITH_REQUEUE = (
     r"Checkpoint directory .* exists and is not empty",
     r".*find_unused_parameters=True was specified",
+)
+# These are routine notes, never warnings. The command says what matters of them in its own lines.
+_BOILERPLATE = re.compile(
+    r"(\[rank: \d+\] )?Seed set to|[GT]PU available: |Using \w+ Automatic Mixed Precision"
+    r"|`Trainer\.fit` stopped: `max_|`Trainer\(\w+=1\.0\)` was configured"
+    r"|Loading `train_dataloader` to estimate|Restoring states from|-+\ndistributed_backend="
 )
 
 
@@ -32,6 +39,12 @@ def hide_needless_advice() -> None:
     logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_no_advertisement)
 
 
+def hide_boilerplate() -> None:
+    """Only for the command, as a program's output is its author's to choose."""
+    for name in ("pytorch.utilities.rank_zero", "fabric.utilities.seed"):
+        logging.getLogger(f"lightning.{name}").addFilter(_is_no_boilerplate)
+
+
 def hide_advice_against_resuming() -> None:
     for message in _NEEDLESS_WITH_REQUEUE:
         warnings.filterwarnings("ignore", message, append=True)
@@ -40,6 +53,10 @@ def hide_advice_against_resuming() -> None:
 def hide_advice_on_tensor_cores() -> None:
     """Lightning gives it in any precision. relit's modules give their own hint, in float32 only."""
     logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_not_on_tensor_cores)
+
+
+def _is_no_boilerplate(record: logging.LogRecord) -> bool:
+    return record.levelno > logging.INFO or not _BOILERPLATE.match(record.getMessage())
 
 
 def _is_not_on_tensor_cores(record: logging.LogRecord) -> bool:

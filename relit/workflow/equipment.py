@@ -12,6 +12,7 @@ from lightning.pytorch.callbacks import Checkpoint, RichProgressBar, TQDMProgres
 from lightning.pytorch.utilities import rank_zero_only
 
 from relit.callbacks import ImageLogger, Requeue
+from relit.callbacks.opening_line import OpeningLine
 from relit.callbacks.progress_lines import ProgressLines
 from relit.callbacks.resume import lightning_state
 from relit.callbacks.resume.metrics_logger import MetricsLogger
@@ -23,9 +24,10 @@ _WATCH_OPTIONS = ("signal", "exit_code", "hang_minutes", "grace_seconds")
 def trainer_options(given: Any, root: Path) -> dict[str, Any]:
     """For a Trainer that relit makes itself, and so can keep from taking Lightning's defaults.
 
-    These would save every checkpoint twice, and start a folder of logs at each restart.
+    These would save every checkpoint twice, and start a folder of logs and print a table of the
+    module's parts at each restart.
     """
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"enable_model_summary": bool(given.enable_model_summary)}
     if given.enable_checkpointing is None:
         callbacks = _as_list(given.callbacks)
         options["enable_checkpointing"] = any(isinstance(c, Checkpoint) for c in callbacks)
@@ -44,6 +46,8 @@ def equip(trainer: Trainer, model: LightningModule) -> Requeue:
 
     if lacks(Requeue):
         callbacks.insert(0, Requeue())
+    if lacks(OpeningLine):
+        callbacks.append(OpeningLine())
     if isinstance(model, DrawsPictures) and lacks(ImageLogger):
         callbacks.append(ImageLogger())
     bar = trainer.progress_bar_callback

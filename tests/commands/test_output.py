@@ -93,3 +93,17 @@ def test_long_preparation_reports_its_progress(headless, tmp_path, caplog, monke
     QADataModule(shards, streaming=True, **options).setup()
     counted = re.findall(r"counting the rows of the train data: shard (\d) of 3", caplog.text)
     assert list(dict.fromkeys(counted)) == ["1", "2", "3"]
+
+
+@pytest.mark.slow
+def test_the_command_prints_only_its_own_lines_unless_asked(tmp_path):
+    config = (*tiny_qa.write_config(tmp_path), "--trainer.precision=bf16-mixed")
+    first = processes.relit("fit", *config)
+    resumed = processes.relit("fit", *config, "--trainer.max_epochs=3")
+    others = [line for line in (first + resumed).splitlines() if not line.startswith("relit: ")]
+    assert len(others) == 1 and others[0].startswith("Restored all states"), others
+    weights = sum(weight.numel() for weight in QAModule(tmp_path / "bert").parameters())
+    assert f"training {weights:,} parameters for 10 steps, on cpu, bf16-mixed" in first
+
+    asked = ("--trainer.enable_model_summary=true", "--trainer.fast_dev_run=true")
+    assert "Trainable params" in processes.relit("fit", *config, *asked)

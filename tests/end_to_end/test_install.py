@@ -13,7 +13,7 @@ from tests.conftest import ROOT
 from tests.support import tiny_qa
 
 pytestmark = pytest.mark.slow
-FOLDERS = ("lit_modules", "datamodules", "callbacks", "configs")
+FOLDERS = ("lit_modules", "datamodules", "callbacks", "configs", "examples", "notebooks")
 OWN_CALLBACKS = """
 import pathlib, lightning, relit
 
@@ -67,7 +67,11 @@ def test_an_installed_copy_fits_beside_the_users_own_callbacks(source, wheel, re
     (work / "callbacks.py").write_text(OWN_CALLBACKS)
     tiny = tiny_qa.save_model(work / "bert", max_position_embeddings=384)
     options = {"cwd": work, "env": os.environ | {"PYTHONPATH": str(site)}}
-    run(site / "bin/relit", "recipes", "qa-demo", **options)
+    wanted = ("qa-demo", "classifier-demo", "notebooks", "examples")
+    run(site / "bin/relit", "recipes", *wanted, **options)
+    tracked = run("git", "ls-files", "notebooks", "examples", "configs/samples", cwd=repository)
+    for name in tracked.splitlines():
+        assert (work / name).read_bytes() == (repository / name).read_bytes()
     changes = (f"--model.pretrained={tiny}", "--trainer.max_epochs=1")
     fit = ("fit", "--config=configs/qa-demo.yaml", "--trainer.callbacks+=callbacks.Mine")
     run(site / "bin/relit", *fit, *changes, **options)

@@ -8,6 +8,7 @@ from types import ModuleType
 
 from relit import RelitError, __version__, hold_signals
 from relit.commands import startup
+from relit.commands.suggestions import did_you_mean
 
 _USAGE = """\
 usage: relit COMMAND [options]        relit COMMAND --help lists the options
@@ -19,7 +20,7 @@ usage: relit COMMAND [options]        relit COMMAND --help lists the options
   predict   write predictions for data without labels
   export    write a run's or a checkpoint's weights as a folder for from_pretrained
   status    show a run's step, restarts and latest metrics
-  recipes   list the shipped configs, or copy some out to edit
+  recipes   list the shipped configs, notebooks and examples, or copy some out to edit
   render    draw a text as a pixel model sees it
 
 example: relit recipes qa-demo && relit fit --config configs/qa-demo.yaml"""
@@ -39,6 +40,7 @@ def _imported(name: str) -> ModuleType:
 
 def _prepare_for_a_config() -> None:
     sys.path.append(str(Path.cwd()))  # For the user's own classes.
+    startup.share_busy_cores()
     _imported("relit.commands.console").quieten()
 
 
@@ -57,7 +59,8 @@ def main() -> None:
             _prepare_for_a_config()
             _imported("relit.workflow.check.command").main(sys.argv[2:])
         else:
-            raise RelitError(f"there is no command {command!r}; see relit --help")
+            hint = did_you_mean(command, [*_TRAINER_COMMANDS, *_OTHER_COMMANDS, "check"])
+            raise RelitError(f"there is no command {command!r}{hint}; see relit --help")
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:

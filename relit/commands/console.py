@@ -1,6 +1,5 @@
 """What the command line shows: users' mistakes as one line, and no advice they cannot use."""
 
-import difflib
 import os
 import re
 import sys
@@ -8,18 +7,23 @@ import warnings
 from argparse import ArgumentError
 
 from relit.commands import machine_faults
-from relit.runtime.advice import hide_needless_advice
+from relit.commands.suggestions import classes_for, did_you_mean
+from relit.runtime.advice import hide_boilerplate, hide_needless_advice
 from relit.runtime.deprecation import RenamedHookWarning
 from relit.runtime.errors import RelitError
 
 _UNION_NOISE = re.compile(
     "Expected a (path but|NoneType)|Does not validate against|Subtypes:|Errors:|Given value"
 )
-_PACKAGES = ("lit_modules", "datamodules", "callbacks")
+_NO_CLASS = re.compile(
+    r"(?:--(?P<help>[\w.]+)\.help: )?(?:Expected a dot import path string: (?P<short>.*)"
+    r"|module '(?P<module>[\w.]+)' has no attribute '(?P<name>\w+)')"
+)
 
 
 def quieten() -> None:
     hide_needless_advice()
+    hide_boilerplate()
     if not sys.warnoptions:  # Python hides it outside __main__, where no class of a config lies.
         warnings.simplefilter("default", RenamedHookWarning)
     if not sys.stderr.isatty():
@@ -55,8 +59,8 @@ def _condensed(message: str) -> str:
     reasons = []
     for line in re.sub(r'Parser key ".+?":', "", message).splitlines():
         line = line.strip(" -")
-        if unknown := re.fullmatch(r"Expected a dot import path string: (.*)", line):
-            line = f"there is no class {unknown[1]}{_suggestion(unknown[1])}"
+        if unknown := _NO_CLASS.fullmatch(line):
+            line = _no_class(unknown, unknown["help"] or ".".join(keys))
         line = re.sub(r"Problem with given class_path '(?:.*\.)?(.+?)':", r"in \1:", line)
         line = re.sub(r"<class '(?:.*?\.)?(\w+)'>", r"\1", line).replace(
             "typing.Literal", "value in "
@@ -67,8 +71,9 @@ def _condensed(message: str) -> str:
     return f"{'.'.join(dict.fromkeys(keys))}: {text}" if keys else text
 
 
-def _suggestion(name: str) -> str:
-    packages = [sys.modules.get(f"relit.{part}") for part in _PACKAGES]
-    known = [public for package in packages for public in getattr(package, "__all__", ())]
-    close = difflib.get_close_matches(name, known, n=1)
-    return f" (did you mean {close[0]}?)" if close else " (give your own as module.Class)"
+def _no_class(found: re.Match[str], option: str) -> str:
+    if name := found["short"]:
+        hint = did_you_mean(name, classes_for(option), " (give your own as module.Class)")
+        return f"there is no class {name}{hint}"
+    known = [one for one in dir(sys.modules.get(found["module"])) if one[0].isupper()]
+    return f"{found['module']} has no class {found['name']}{did_you_mean(found['name'], known)}"

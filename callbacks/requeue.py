@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import PurePath
 from signal import SIGKILL, SIGSTOP, Signals
 from typing import Any
@@ -32,6 +32,12 @@ class Requeue(Callback):
     a preempted job. Ctrl-C, or a notebook's stop button, saves too; a second one stops at once.
     A step whose gradient is not finite is skipped, and ten in a row fail the run.
 
+    It writes `checkpoints/resume-<step>.ckpt`, with a `.parts` folder beside it for a sharded
+    model, and `progress.json`. It adds `metrics.csv` to a trainer that has loggers, and logs
+    `skipped_steps` once a step has been skipped. After a signal it raises `SystemExit` with
+    `exit_code`, or `KeyboardInterrupt`. It raises a `RelitError` if the directory is in use or
+    holds a different run, or if training diverges, and an `OSError` if a save fails.
+
     Args:
         signal: The signal, to any rank, on which to save and run `scontrol requeue`.
         every_n_steps: Also save after this many optimiser steps.
@@ -41,6 +47,8 @@ class Requeue(Callback):
         hang_minutes: If nothing advances for this long, print where each thread stands and, under
             SLURM, requeue from the last checkpoint. `null` turns it off.
         grace_seconds: The same, once a signal has come; the rank then exits in any case.
+        asynchronous: Write periodic saves while training goes on. It keeps a copy of the
+            checkpoint, or of a rank's part of it, in host memory; where that is short, it blocks.
     """
 
     def __init__(
@@ -52,6 +60,7 @@ class Requeue(Callback):
         exit_code: int = 75,
         hang_minutes: float | None = 30.0,
         grace_seconds: float | None = 150.0,
+        asynchronous: bool = True,
     ) -> None:
         given = {"every_n_steps": every_n_steps, "every_n_minutes": every_n_minutes, "keep": keep}
         given |= {"hang_minutes": hang_minutes, "grace_seconds": grace_seconds}
@@ -62,6 +71,7 @@ class Requeue(Callback):
         self.every_n_steps = every_n_steps
         self.every_n_minutes = every_n_minutes
         self.keep = keep
+        self.asynchronous = asynchronous
         self._preemption = Preemption(
             _signal_number(signal), exit_code, hang_minutes, grace_seconds
         )
@@ -104,14 +114,17 @@ class Requeue(Callback):
         lightning_state.choose_checkpoint(trainer, self._resumption.choose)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._close(trainer)
+
+    def _close(self, trainer: Trainer, may_wait: bool = True) -> None:
         lightning_state.drop_replacements(trainer)
-        if self._resumption is not None:
-            self._resumption.close()
         if logger := trainer_setup.metrics_logger(trainer):
             logger.recording = False
         self._modes = {}
-        self._preemption.close()
-        self._during_call.close()
+        # The run's lock is given up last, when nothing is being written any more.
+        with self._during_call, closing(self._preemption):
+            if self._resumption is not None:
+                self._resumption.close(may_wait)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
@@ -120,7 +133,7 @@ class Requeue(Callback):
         # A stop inside an evaluation would leave dropout off for the next fit in this process.
         for module, training in self._modes.items():
             module.training = training
-        self.teardown(trainer, pl_module, "")
+        self._close(trainer, may_wait=not isinstance(exception, KeyboardInterrupt))
         # With several ranks, Lightning has yet to end the processes that it started.
         if isinstance(exception, KeyboardInterrupt) and trainer.world_size == 1:
             lightning_state.raise_after_teardown(trainer, exception)
@@ -161,7 +174,7 @@ class Requeue(Callback):
         progress.advanced()
         # The one point with no gradient in flight and no validation or log row still owed.
         if self._fitting(trainer) and batch_idx % trainer.accumulate_grad_batches == 0:
-            action = self._preemption.agree(self._save_is_due(trainer.global_step))
+            action = self._agree(self._save_is_due(trainer.global_step))
             if action is not Action.CONTINUE:
                 self._save(trainer, self._fit.mark("step"), action)
         self._reseed(trainer, "train", trainer.current_epoch, batch_idx)
@@ -215,7 +228,7 @@ class Requeue(Callback):
             self._common_batches -= 1
             if not self._fitting(trainer):
                 self._leave_if_signalled(trainer)
-            elif (action := self._preemption.agree()) is not Action.CONTINUE:
+            elif (action := self._agree()) is not Action.CONTINUE:
                 assert self._validation_start is not None
                 self._save(trainer, self._validation_start, action)
         self._reseed(trainer, "evaluate", dataloader_idx, batch_idx)
@@ -284,8 +297,13 @@ class Requeue(Callback):
         by_time = minutes is not None and time.monotonic() - self._saved_time >= 60 * minutes
         return step > self._saved_step and (by_steps or by_time)
 
+    def _agree(self, save_due: bool = False) -> Action:
+        self._fit.saves.finish_if_written(self._preemption.smallest)
+        return self._preemption.agree(save_due)
+
     def _save(self, trainer: Trainer, mark: dict[str, Any], action: Action) -> None:
-        if (path := self._fit.save(mark, self.keep)) is None:
+        in_background = self.asynchronous and action is Action.SAVE
+        if (path := self._fit.save(mark, self.keep, in_background)) is None:
             return  # The next batch asks again.
         self._saved_step, self._saved_time = trainer.global_step, time.monotonic()
         if action is not Action.SAVE:

@@ -105,14 +105,16 @@ class SupersededFiles:
             path for path in moved if any(map(Path(path).is_relative_to, folders.values()))
         ]
 
-    def hold(self) -> None:
-        """Like `release`, while an earlier checkpoint may still be gone back to."""
-        self._needed |= self._named_now()
+    def hold(self) -> set[str]:
+        """Keep the files that the callbacks name now, beside those kept so far, and return them."""
+        self._needed |= (named := self._named_now())
+        return named
 
-    def release(self) -> None:
-        """Call when the newest resume checkpoint has the callbacks' present state."""
-        self._needed, waiting, self._waiting = self._named_now(), self._waiting, []
-        for path in set(waiting) - self._needed:
+    def release(self, named: set[str]) -> None:
+        """Call when the newest resume checkpoint is the one for which `hold` returned `named`."""
+        waiting = set(self._waiting) - self._named_now()
+        self._needed, self._waiting = named, sorted(waiting & named)
+        for path in waiting - named:
             self._trainer.strategy.remove_checkpoint(path)
 
     def _named_now(self) -> set[str]:

@@ -1,5 +1,6 @@
 """Counting the steps that were skipped for a non-finite gradient, and failing on a streak."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -38,9 +39,9 @@ class Divergence(Callback):
     saves and the ends of epochs. When they are read changes neither the counts nor the failure.
     """
 
-    def __init__(self, run: RunDirectory) -> None:
+    def __init__(self, run: RunDirectory, finish_save: Callable[[], None]) -> None:
         self.skipped_steps = 0
-        self._run = run
+        self._run, self._finish_save = run, finish_save
         # By optimiser: the first step, its examples and the length of the present streak.
         self._streaks: dict[int, dict[str, Any]] = {}
         self._unread: list[_Step] = []
@@ -154,6 +155,7 @@ class Divergence(Callback):
 
     def _fail(self, streak: dict[str, Any], duration: str) -> NoReturn:
         trainer, kept = self._trainer, None
+        self._finish_save()  # Otherwise it would become the newest checkpoint after all.
         if trainer.is_global_zero:
             kept = checkpoint_files.go_back_before(self._run.checkpoints, streak["step"])
         trainer.strategy.barrier()  # A launcher that sees one rank fail ends the others.

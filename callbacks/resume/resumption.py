@@ -28,6 +28,7 @@ from . import (
 from .divergence import Divergence
 from .lightning_state import Phase
 from .pending_gradients import PendingGradients
+from .saves import Saves
 from .trainer_setup import metrics_logger
 
 
@@ -58,7 +59,8 @@ class Resumption:
         self._weights_before_validation = torch.zeros(0)
         self._superseded = best_checkpoints.SupersededFiles(trainer)
         self._patches = ExitStack()
-        self._divergence = Divergence(run)
+        self.saves = Saves(trainer, run.checkpoints)
+        self._divergence = Divergence(run, self.saves.finish)
         callbacks = lightning_state.callbacks(trainer)
         requeue, *others = (one for one in callbacks if not isinstance(one, Divergence))
         callbacks[:] = [requeue, self._divergence, *others]
@@ -73,8 +75,7 @@ class Resumption:
         """The run's own newest checkpoint wins, or a requeued job would start over from `given`."""
         trainer, folder = self._trainer, self._run.checkpoints
         self._settings["model"] = run_settings.model_settings(trainer.lightning_module)
-        newest = checkpoint_files.newest_whole(folder) if trainer.is_global_zero else None
-        newest = trainer.strategy.broadcast(newest)
+        newest = checkpoint_files.newest_whole(folder)
         if newest is None:
             self._started_from = given
             return None if given is None else Path(given)
@@ -118,7 +119,9 @@ class Resumption:
                 trainer.strategy, "remove_checkpoint", self._superseded.remove
             )
         )
-        self._release_superseded()
+        named = self._superseded.hold()
+        if self._divergence.streak_start is None:
+            self._superseded.release(named)
 
     def on_train_start(self) -> None:
         trainer, loaded = self._trainer, self._loaded
@@ -144,7 +147,7 @@ class Resumption:
         if logger := metrics_logger(trainer):
             logger.rewind(loaded and loaded["metrics"])
         self._clock_start = time.monotonic()
-        self._write_progress()
+        self._write_progress(trainer.global_step, self.seconds)
 
     def mark(self, phase: Phase) -> dict[str, Any]:
         """The present position, to be saved now or, for a validation, when a signal comes."""
@@ -159,17 +162,20 @@ class Resumption:
             "conditions": run_settings.conditions(trainer),
         }
 
-    def save(self, mark: dict[str, Any], keep: int) -> Path | None:
+    def save(self, mark: dict[str, Any], keep: int, in_background: bool) -> Path | None:
         """None if the run could not return to this point, so that the save has to wait."""
         if self._gradients.are_accumulating():
             return None
         if mark["loop"]["phase"] != "validation":
-            return self._write(mark, keep)
+            return self._write(mark, keep, in_background)
         with weight_swaps.training_weights(self._trainer, self._weights_before_validation) as ready:
-            return self._write(mark, keep) if ready else None
+            return self._write(mark, keep, in_background) if ready else None
 
-    def _write(self, mark: dict[str, Any], keep: int, ended: bool = False) -> Path:
+    def _write(
+        self, mark: dict[str, Any], keep: int, in_background: bool = False, ended: bool = False
+    ) -> Path:
         trainer = self._trainer
+        self.saves.finish()
         self._pending = mark | {
             "ended": ended,
             "gradients": self._gradients.state(),
@@ -181,33 +187,32 @@ class Resumption:
             "restarts": self.restarts,
             "seconds": self.seconds,
         }
-        path = checkpoints.resume_path(self._run.checkpoints, trainer.global_step)
+        # Training may have moved on by the time that the checkpoint exists.
+        step, seconds, named = trainer.global_step, self.seconds, self._superseded.hold()
+        streak_start = self._divergence.streak_start
+
+        def afterwards() -> None:
+            if trainer.is_global_zero:
+                checkpoint_files.prune(self._run.checkpoints, keep, streak_start)
+            if streak_start is None:  # Otherwise an earlier checkpoint may still be gone back to.
+                self._superseded.release(named)
+            self._write_progress(step, seconds)
+
         try:
-            trainer.save_checkpoint(path, weights_only=False)
+            return self.saves.save(afterwards, in_background)
         finally:
             self._pending = None
-        if trainer.is_global_zero:
-            checkpoint_files.prune(self._run.checkpoints, keep, self._divergence.streak_start)
-        self._release_superseded()
-        self._write_progress()
-        return path
 
-    def _release_superseded(self) -> None:
-        if self._divergence.streak_start is None:
-            self._superseded.release()
-        else:
-            self._superseded.hold()
-
-    def _write_progress(self) -> None:
+    def _write_progress(self, step: int, seconds: float) -> None:
         """For `relit status`, which would need torch to read a checkpoint."""
         trainer = self._trainer
         if trainer.is_global_zero:
             total = trainer.estimated_stepping_batches
             progress = {
-                "saved_step": trainer.global_step,
+                "saved_step": step,
                 "total_steps": total if 0 < total < math.inf else None,
                 "restarts": self.restarts,
-                "seconds": self.seconds,
+                "seconds": seconds,
             }
             versions.stamp(progress)
             atomic.write_json(self._run.progress, progress)
@@ -230,8 +235,9 @@ class Resumption:
             self._refuse_changes()
         weight_swaps.drop_averages(trainer)
 
-    def close(self) -> None:
-        self._patches.close()
+    def close(self, may_wait: bool) -> None:
+        with self._patches:
+            self.saves.close(may_wait)
 
     def _revisions(self) -> revisions.Commits:
         return revisions.used_by(self._trainer.lightning_module, self._trainer.datamodule)  # type: ignore[attr-defined]

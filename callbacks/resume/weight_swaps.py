@@ -8,6 +8,7 @@ from lightning import Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor, nn
 
+from relit.run.store.tensors import local
 from relit.runtime import ranks
 
 from . import lightning_patches, lightning_state
@@ -41,7 +42,7 @@ def training_weights(trainer: Trainer, before: Tensor) -> Iterator[bool]:
 
 def fingerprint(module: nn.Module) -> Tensor:
     """Each weight's norm, which shows a swap by any callback."""
-    weights = [one.detach() for one in module.parameters() if not nn.parameter.is_lazy(one)]
+    weights = [local(one).detach() for one in module.parameters() if not nn.parameter.is_lazy(one)]
     norms = [torch.linalg.vector_norm(one) for one in weights if one.is_floating_point()]
     return torch.stack([norm.float().to(norms[0].device) for norm in norms] or [torch.zeros(())])
 

@@ -1,51 +1,132 @@
-"""Finding a run's checkpoints, and the one checked reader that every load goes through."""
+"""The store: every checkpoint is found, saved, checked, read and removed through this file."""
 
-import pickle
 import re
-import stat
-import zipfile
-import zlib
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import IO, Any
-
-import torch
+from threading import Event
+from typing import Any
 
 from relit.metrics.directions import best_mode
-from relit.run import versions
+from relit.run import recognition, versions
 from relit.run.directory import RunDirectory
+from relit.run.store import archive, tensors
+from relit.run.store.archive import Source
+from relit.run.store.background import Background, Save, outcome_of
+from relit.run.store.output import explaining
+from relit.run.store.parts import DamagedPartError, Part
+from relit.run.store.sharded import (
+    PARTS_KEY,
+    ShardedSave,
+    part_folders,
+    parts_of,
+    remove_unused_parts,
+    with_parts,
+)
+from relit.runtime import atomic, ranks
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
 
-RESUME_KEY = "relit_resume"
-_RESUME_NAME = re.compile(r"resume-\d+\.ckpt")
-_TENSOR_RECORD = re.compile(r"/data/\d+$")
-_CHUNK_BYTES = 2**22
-# zipfile raises any of these, depending on the field of the archive that a flipped bit is in.
-_ARCHIVE_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError)
+RESUME_KEY = archive.RESUME_KEY
+_RESUME_STEM = re.compile(r"resume-\d+")
+_LARGE_ENTRIES = ("state_dict", "optimizer_states")
 
-Source = str | Path | IO[bytes]
+# Writing.
+
+
+def save(
+    checkpoint: dict[str, Any], path: str | Path, background: Any = None, *, sharded: bool = False
+) -> None:
+    """Write it whole or not at all.
+
+    Args:
+        checkpoint: As Lightning makes it.
+        path: Of the `.ckpt` file.
+        background: Lightning's `storage_options`. If it is a `Background`, the checkpoint exists
+            only after its `finish`.
+        sharded: All ranks make this call, and each writes its slices of the DTensors.
+    """
+    if "://" in str(path):
+        raise RelitError(f"a sharded checkpoint needs a local or mounted folder, not {path}")
+    versions.stamp(checkpoint)
+    job: Save = (ShardedSave if sharded else _FileSave)(checkpoint, Path(path))
+    if isinstance(background, Background):
+        background.start(job)
+    else:
+        job.commit(outcome_of(job, job.content))
+
+
+class _FileSave:
+    is_collective = False
+
+    def __init__(self, checkpoint: dict[str, Any], path: Path) -> None:
+        self.content, self.path = checkpoint, path
+
+    def write(self, content: dict[str, Any], cancelled: Event | None = None) -> None:
+        with explaining(self.path), atomic.replacing(self.path) as partial:
+            archive.write(content, partial, cancelled)
+
+    def commit(self, outcome: Exception | None) -> None:
+        if outcome is not None:
+            raise outcome
+        remove_unused_parts(self.path.parent, self.path.stem.__eq__)
+
+
+def remove(path: str | Path) -> None:
+    """The commit file goes first, so that a kill never leaves a checkpoint that lacks parts."""
+    path = Path(path)
+    path.unlink(missing_ok=True)
+    # This also finds the parts of an earlier resume checkpoint whose removal a kill cut short.
+    remove_unused_parts(path.parent, lambda stem: stem == path.stem or _is_resume(stem))
+
+
+def part_files(saved: Iterable[Path]) -> list[Path]:
+    """The files that have to move with these checkpoints."""
+    folders = (one for path in saved for one in part_folders(path.parent, path.stem.__eq__))
+    return [file for folder in folders for file in folder.glob("part-*.safetensors")]
+
+
+# Reading.
 
 
 def read(source: Source, *, lazy: bool = True) -> dict[str, Any]:
     """Verify a checkpoint's checksums and format, and load it on the CPU without unpickling.
 
+    One process can read a sharded checkpoint, whatever the number of ranks that wrote it.
+
     Args:
         source: A path, or an open binary file.
-        lazy: Leave tensors mapped from the file. Turn it off if they will outlive the file.
+        lazy: Leave the weights and the optimisers' state on disk until they are used. Turn it
+            off if they will outlive the files.
     """
     verify(source)
-    return _load(source, map_location="cpu", mmap=lazy and isinstance(source, str | Path))
+    is_path = isinstance(source, str | Path)
+    checkpoint = archive.load(source, map_location="cpu", mmap=lazy and is_path)
+    if lazy and is_path:
+        small = {k: v for k, v in checkpoint.items() if k not in (*_LARGE_ENTRIES, PARTS_KEY)}
+        checkpoint |= tensors.with_tensors(small, lambda _, t: t if t.is_meta else t.clone())
+    return completed(checkpoint, source if is_path else getattr(source, "name", None), lazy)
+
+
+def completed(checkpoint: dict[str, Any], path: Any, lazy: bool = True) -> dict[str, Any]:
+    """Give what was loaded from a sharded checkpoint's `.ckpt` file the tensors of its parts."""
+    if PARTS_KEY not in checkpoint:
+        return checkpoint
+    if not isinstance(path, str | Path) or "://" in str(path):
+        raise RelitError("a sharded checkpoint is read by its path, in a local or mounted folder")
+    checkpoint = with_parts(checkpoint, path)
+    return checkpoint if lazy else tensors.with_tensors(checkpoint, lambda _, t: tensors.whole(t))
 
 
 def read_outline(path: str | Path) -> dict[str, Any]:
     """Like `read`, but quick at any size: tensors have their shapes and no values."""
     verify(path, tensors=False)
-    return _load(path, map_location="meta")
+    return archive.load(path, map_location="meta")
 
 
 def verify(source: Source, tensors: bool = True) -> None:
+    """Check the `.ckpt` file. A part's tensors are checked as they are read."""
     try:
-        whole = is_whole(source, tensors)
+        whole = archive.is_whole(source, tensors)
     except (FileNotFoundError, IsADirectoryError):
         raise RelitError(f"there is no checkpoint {source}") from None
     if not whole:
@@ -54,38 +135,45 @@ def verify(source: Source, tensors: bool = True) -> None:
         )
 
 
-def is_whole(source: Source, tensors: bool = True) -> bool:
-    """Whether the archive's checksums hold. torch writes them, but does not check them."""
-    try:
-        with zipfile.ZipFile(source) as archive:
-            for record in archive.infolist():
-                # torch would give uninitialised memory for a record that is marked as a folder.
-                if record.header_offset < 0 or record.external_attr & stat.FILE_ATTRIBUTE_DIRECTORY:
-                    return False
-                if tensors or not _TENSOR_RECORD.search(record.filename):
-                    with archive.open(record) as content:
-                        while content.read(_CHUNK_BYTES):
-                            pass
-    except _ARCHIVE_FAULTS:
-        return False
-    finally:
-        if not isinstance(source, str | Path):
-            source.seek(0)
-    return True
+def is_sharded(path: Path) -> bool:
+    return bool(recognition.holds(path, PARTS_KEY))
 
 
-def _load(source: Source, **options: Any) -> dict[str, Any]:
+def seems_whole(path: Path) -> bool:
+    """Quick at any size, as it reads no tensor."""
+    return archive.is_whole(path, tensors=False) and not _fault_in(_parts(path), Part.check_size)
+
+
+def find_damage(path: Path) -> str | None:
+    """Read every byte, and say what is wrong, if anything. The ranks share the work, and agree."""
+    fault = None
+    if ranks.rank() == 0:
+        is_whole = archive.is_whole(path)
+        fault = _fault_in(_parts(path), Part.check_size) if is_whole else f"{path} is damaged"
+    if (fault := ranks.gathered(fault)[0]) is None:
+        share = _parts(path)[ranks.rank() :: ranks.world_size()]
+        fault = next(filter(None, ranks.gathered(_fault_in(share, Part.check_tensors))), None)
+    return fault
+
+
+def _parts(path: Path) -> list[Part]:
+    return parts_of(read_outline(path), path) if is_sharded(path) else []
+
+
+def _fault_in(parts: list[Part], check: Callable[[Part], None]) -> str | None:
     try:
-        checkpoint = torch.load(source, weights_only=True, **options)
-    except pickle.UnpicklingError as error:
-        raise RelitError(f"{source} holds Python objects, which relit does not unpickle") from error
-    except RuntimeError as error:
-        raise RelitError(f"{source} is not a whole checkpoint") from error
-    if not (isinstance(checkpoint, dict) and "state_dict" in checkpoint):
-        raise RelitError(f"{source} is not a Lightning checkpoint: it has no state_dict")
-    versions.check_format(checkpoint, source)
-    versions.upgrade(checkpoint)
-    return checkpoint
+        for part in parts:
+            check(part)
+    except DamagedPartError as error:
+        return str(error)
+    return None
+
+
+# Finding.
+
+
+def _is_resume(stem: str) -> bool:
+    return _RESUME_STEM.fullmatch(stem) is not None
 
 
 def resume_path(folder: Path, step: int) -> Path:
@@ -98,7 +186,7 @@ def step_of(resume_checkpoint: Path) -> int:
 
 def resume_checkpoints(folder: Path) -> list[Path]:
     """Newest first, by step and not by date, which a copy loses."""
-    named = (path for path in folder.glob("*.ckpt") if _RESUME_NAME.fullmatch(path.name))
+    named = (path for path in folder.glob("*.ckpt") if _is_resume(path.stem))
     return sorted(named, key=step_of, reverse=True)
 
 

@@ -97,4 +97,6 @@ def _keep_shared_folders(run: RunDirectory, moved: list[Path]) -> None:
 
 def _run_files(run: RunDirectory) -> list[Path]:
     saved = [*checkpoints.resume_checkpoints(run.checkpoints), *run.checkpoints.glob("*.damaged")]
-    return [*(path for path in saved if run.is_resume_checkpoint(path)), *run.files()]
+    files = [*(path for path in saved if run.is_resume_checkpoint(path)), *run.files()]
+    commits = (path for path in files if path.suffix in (".ckpt", ".damaged"))
+    return [*files, *checkpoints.part_files(commits)]

@@ -8,7 +8,7 @@ from typing import Any
 from relit.run.revisions import adds_a_commit
 from relit.runtime.errors import RelitError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _FORMAT_KEY = "relit_format"
 # A checkpoint's one dict of what the data decided about the model.
 DATA_KEY = "relit_data"

@@ -30,6 +30,7 @@ from relit.runtime import atomic, progress, signals
 from tests.support import processes
 from tests.support.own_module import Noisy, Regressor
 from tests.support.processes import Job
+from tests.support.resuming import wait_for_writing
 from tests.support.scontrol import calls, fake_scontrol
 
 pytestmark = pytest.mark.slow
@@ -212,6 +213,7 @@ class At(Callback):
 
     def on_train_batch_end(self, trainer, *arguments):
         if (trainer.global_step, trainer.global_rank) == (3, self.rank):
+            wait_for_writing()
             self.work()
 
 

@@ -136,7 +136,7 @@ def test_load_best_exports_the_best_and_overlays_keep_the_run_directory(tmp_path
     best = torch.load(run / "checkpoints/best-step=5.ckpt", weights_only=True)
     for name, weight in load_file(run / "model/model.safetensors").items():
         assert weight.equal(best["state_dict"][f"model.{name}"])
-    assert best["relit_format"] == 2 and list(run.glob("tensorboard/events.*"))
+    assert best["relit_format"] == 3 and list(run.glob("tensorboard/events.*"))
 
 
 def test_a_crashed_test_does_not_look_finished(tmp_path):

@@ -56,7 +56,7 @@ def test_an_interrupt_at_any_moment_changes_nothing(same_objects, unbroken, tmp_
 @pytest.mark.parametrize("same_objects", [False, True])
 def test_a_second_interrupt_does_not_wait_for_a_save(same_objects, unbroken, tmp_path):
     stops = [SignalAt(step=5, signal="SIGINT") for _ in range(2)]
-    run = make(tmp_path, Requeue(every_n_steps=2), *stops)
+    run = make(tmp_path, Requeue(every_n_steps=2, asynchronous=False), *stops)
     with pytest.raises(KeyboardInterrupt):
         relit.fit(*run)
     assert max(tmp_path.glob("checkpoints/*")).name == "resume-00000004.ckpt"

@@ -74,7 +74,7 @@ def test_a_failed_scontrol_is_retried_then_reported(failures, code, config, tmp_
     assert (outcome.code, len(calls(tmp_path))) == (code, min(failures + 1, 4))
     assert ("requeue 41 kept failing (busy)" in outcome.output) == (code == 1)
     saved = torch.load(tmp_path / "run/checkpoints/resume-00000001.ckpt", weights_only=True)
-    assert (saved["global_step"], saved["relit_format"]) == (1, 2)
+    assert (saved["global_step"], saved["relit_format"]) == (1, 3)
 
 
 def signalled_while_tokenising(arguments, log):
@@ -130,7 +130,7 @@ def test_after_sigkill_periodic_saves_and_a_damaged_newest_one(config, tmp_path,
 
 def test_saves_by_time(config, tmp_path):
     killed = (
-        callback("Requeue", every_n_minutes=1e-9, keep=1),
+        callback("Requeue", every_n_minutes=1e-9, keep=1, asynchronous=False),
         signal_at(step=4, signal="SIGKILL"),
     )
     relit("fit", *config, *killed, code=-signal.SIGKILL)

@@ -133,7 +133,7 @@ def test_a_denied_write_or_a_full_disk_is_loud(number, tmp_path, monkeypatch):
     def failing_open(path, mode="r", *arguments, **options):
         if ".ckpt" in path.name and "w" in mode:
             if number == errno.ENOSPC:
-                return real_open(Path("/dev/full"), mode)
+                return real_open(Path("/dev/full"), mode, *arguments, **options)
             raise PermissionError(number, os.strerror(number))
         return real_open(path, mode, *arguments, **options)
 
@@ -155,8 +155,8 @@ def test_checkpoints_hold_plain_data_or_are_refused_at_once(tmp_path):
     path = tmp_path / "run/checkpoints/resume-00000008.ckpt"
     saved = torch.load(path, weights_only=True)
     assert saved["hyper_parameters"]["folder"] == str(tmp_path)
-    torch.save(saved | {"relit_format": 3}, path)
-    with pytest.raises(RelitError, match="has format 3, and this relit reads up to 2"):
+    torch.save(saved | {"relit_format": 4}, path)
+    with pytest.raises(RelitError, match="has format 4, and this relit reads up to 3"):
         fit(tmp_path / "run", model=with_objects)
 
     class Pickling(Regressor):

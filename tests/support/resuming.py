@@ -6,12 +6,19 @@ import json
 import os
 import signal as signals
 import subprocess
+import threading
 from pathlib import Path
 
 import torch
 from lightning import Callback
 
 TIMINGS = ("runtime", "per_second", "peak_memory_gib", "peak_flops_percent")
+
+
+def wait_for_writing():
+    for thread in threading.enumerate():
+        if thread.name == "checkpoint":
+            thread.join()
 
 
 class SignalAt(Callback):
@@ -41,6 +48,8 @@ class SignalAt(Callback):
     def _send(self, trainer):
         if trainer.global_rank != self.rank:
             return
+        if self.signal is signals.SIGKILL:  # So that a test knows which checkpoints there are.
+            wait_for_writing()
         if self.with_workers:  # From another process: workers rightly obey their own parent.
             command = f"kill -{int(self.signal)} -{os.getpid()}"
             subprocess.run(["sh", "-c", command], process_group=0, check=True)

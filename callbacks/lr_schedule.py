@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from relit.metrics.directions import best_mode
 from relit.runtime.log import log
+from relit.tasks.named_sets import names_in, require_set_in_monitor
 
 from .schedule import Schedule
 
@@ -145,6 +146,8 @@ class LRSchedule(Schedule):
             self.name != _PLATEAU or trainer.enable_validation,
             f"{_PLATEAU} follows {self.monitor}, but the run has no validation; add some",
         )
+        if self.name == _PLATEAU:
+            require_set_in_monitor(self, self.monitor, names_in(trainer.datamodule, "val"))  # type: ignore[attr-defined]
         self._curves.clear()
         super().on_train_start(trainer, pl_module)
 

@@ -21,6 +21,7 @@ from relit.runtime.errors import RelitError
 from relit.runtime.interruption import Interrupted
 from relit.runtime.log import log
 from relit.tasks.handshake import DataInfo, MeetsData, ModelInfo, WatchesSignals
+from relit.tasks.named_sets import name_of, split_of
 
 from .core.old_hooks import OldHooks
 from .core.searching import search_split
@@ -28,26 +29,17 @@ from .loader import ResumableLoader, may_reorder
 from .pipeline.batching import LoadedBatcher
 from .pipeline.cache import Cache, default_folder
 from .pipeline.costs import list_lengths
-from .pipeline.description import DataOptions, Task
+from .pipeline.description import SPLITS_OF_STAGE, DataOptions, Task
 from .pipeline.loader import Balancing, SplitLoader
 from .pipeline.notes import Notes
 from .pipeline.order import longest_first
 from .pipeline.policy import Policy
-from .pipeline.preparation import Preparation, Prepared
-from .pipeline.skipped import SkippedRecords, count_listed
+from .pipeline.preparation import Preparation, Prepared, identity_of
+from .pipeline.skipped import SkippedRecords
 from .sources.faults import BadRecord
 from .streaming.batching import StreamBatcher
 from .streaming.loader import StreamLoader
 from .streaming.preparation import StreamPreparation, check_options
-
-# `fit` reads the test set too, so that a fault in it shows before training, not after.
-_SPLITS_OF_STAGE = {
-    None: ("train", "val", "test", "predict"),
-    "fit": ("train", "val", "test"),
-    "validate": ("val",),
-    "test": ("test",),
-    "predict": ("predict",),
-}
 
 
 # A dataclass, so that each task inherits these arguments and their help instead of repeating them.
@@ -55,10 +47,13 @@ _SPLITS_OF_STAGE = {
 class BaseDataModule(LightningDataModule, OldHooks):
     """Splits and loads any map-style data set, resumably. `TaskDataModule` builds on it.
 
+    It prints each split's size, and warns of whatever was cut or left out. With
+    `bad_records: skip` it writes the run's `skipped.jsonl`.
+
     Args:
         train: A file, folder, glob, URL or hub data set; in Python also a list or a data set.
-        val: Validation data, in the same forms.
-        test: Test data, in the same forms.
+        val: Validation data, in the same forms; or named sets, as in {news: a.tsv, web: b.tsv}.
+        test: Test data, in the same forms as `val`.
         predict: Data to predict, which needs no labels.
         val_fraction: The share of `train` held out for validation, in place of `val`.
         test_fraction: The share of `train` held out for testing, in place of `test`.
@@ -81,6 +76,10 @@ class BaseDataModule(LightningDataModule, OldHooks):
         shuffle_window: How many of a source's shards are open, and shuffled together, at a time.
         shard_cache_dir: A folder for shards on each node's own disk; in $TMPDIR by default.
         shard_cache_gb: The size limit of that folder.
+
+    Raises:
+        RelitError: If options conflict or are out of range, a set's name cannot be used, or a
+            split that is needed is missing, empty or cannot be read.
     """
 
     train: Any = None
@@ -147,11 +146,7 @@ class BaseDataModule(LightningDataModule, OldHooks):
         for split in (split for split in prepared if split not in self._prepared):
             unit = "records, streamed" if self.streaming else "examples"
             log.info(f"{split}: {len(prepared[split].dataset):,} {unit}")
-            for note, count in (+prepared[split].notes).items():
-                log.warning(f"{self._options.label(split)}: {note}: {count:,}")
-            if bad := prepared[split].bad:
-                label = self._options.label(split)
-                log.warning(f"{label}: bad records were skipped: {len(bad):,}, such as {bad[0]}")
+            prepared[split].warn_of_losses(self._options.label(split))
         for split in prepared:
             self._skipped.start(split, prepared[split].bad)
         self._prepared |= prepared
@@ -165,7 +160,7 @@ class BaseDataModule(LightningDataModule, OldHooks):
             shared = self._skipped.share()
             self._write_skipped(stage)
             ranks.gathered(None)  # Every rank reads its counts from the file.
-            self._skipped.finish(shared, {s: self._options.label(s) for s in self._splits(stage)})
+            self._skipped.finish(shared, self._options, SPLITS_OF_STAGE[stage])
 
     def state_dict(self) -> dict[str, Any]:
         """The bad records that training has met. Lightning asks all ranks, at each checkpoint."""
@@ -181,11 +176,11 @@ class BaseDataModule(LightningDataModule, OldHooks):
     def train_dataloader(self) -> ResumableLoader:
         return self._loader("train")
 
-    def val_dataloader(self) -> ResumableLoader | list[Any]:
-        return self._loader("val") if self._has("val") else NoValidationData()
+    def val_dataloader(self) -> ResumableLoader | dict[str, ResumableLoader] | list[Any]:
+        return self._loaders("val") if self._has("val") else NoValidationData()
 
-    def test_dataloader(self) -> ResumableLoader:
-        return self._loader("test")
+    def test_dataloader(self) -> ResumableLoader | dict[str, ResumableLoader]:
+        return self._loaders("test")
 
     def predict_dataloader(self) -> ResumableLoader:
         return self._loader("predict")
@@ -195,7 +190,8 @@ class BaseDataModule(LightningDataModule, OldHooks):
 
         Args:
             model: The module whose tokenizer and sizes apply; by default the one last run with.
-            split: train, val, test or predict.
+            split: train, val, test or predict; or a named set, as in val.news. Of several sets,
+                the first is shown.
             limit: How many examples; in a stream, records.
         """
         if limit < 1:
@@ -206,7 +202,7 @@ class BaseDataModule(LightningDataModule, OldHooks):
             )
         view = self._view(model, split)
         view.batch_size = view.eval_batch_size = limit
-        batches: Any = iter(view._loader(split))
+        batches: Any = iter(view._loader(self._options.required(split)[0]))
         with closing(batches):
             return view._preview(next(batches))
 
@@ -216,14 +212,15 @@ class BaseDataModule(LightningDataModule, OldHooks):
         """All of a split's bad records, each with its `origin` and `cause`. It fills the cache.
 
         Args:
-            split: train, val, test or predict.
+            split: train, val, test or predict; or one named set, as in val.news.
             sample: Read only so many records of a stream, and transform only so many examples.
             model: The module whose tokenizer and sizes apply; by default the one last run with.
         """
         view = self._view(model, split)
         view.bad_records = Policy.LIST  # type: ignore[assignment]
         view._begin_preparing(interruptible=False)
-        return search_split(view._configure, view._preparation, split, sample)
+        search = partial(search_split, view._configure, view._preparation)
+        return [bad for key in self._options.keys(split) for bad in search(key, sample)]
 
     def attached_module(self) -> MeetsData | None:
         """The relit module that the trainer runs with this data, if there is one."""
@@ -258,15 +255,12 @@ class BaseDataModule(LightningDataModule, OldHooks):
     def _has(self, split: str) -> bool:
         return self._options.source(split) is not None
 
-    def _splits(self, stage: str | None) -> list[str]:
-        return [split for split in _SPLITS_OF_STAGE[stage] if self._has(split)]
+    def _set_names(self, split: str) -> list[str]:
+        return self._options.names(split)
 
     def _view(self, model: Any, split: str) -> Self:
         """A copy with no trainer, so that looking at the data changes nothing about a later fit."""
-        if split not in (splits := _SPLITS_OF_STAGE[None]):
-            raise RelitError(f"split is one of {', '.join(splits)}, not {split!r}")
-        if not self._has(split):
-            raise RelitError(f"there is no {split} data; set data.{split}")
+        self._options.required(split)
         view = copy.copy(self)
         view._prepared, view._stream_notes, view._skipped = {}, Notes(), SkippedRecords()
         view.num_workers = 0
@@ -276,8 +270,9 @@ class BaseDataModule(LightningDataModule, OldHooks):
         return view
 
     def _prepare(self, stage: str | None, interruptible: bool) -> dict[str, Prepared]:
-        if stage is not None and not self._has(first := _SPLITS_OF_STAGE[stage][0]):
-            raise RelitError(f"there is no {first} data; set data.{first}")
+        splits = SPLITS_OF_STAGE[stage]
+        if stage is not None:
+            self._options.required(splits[0])
         known = self._revisions
         if self.trainer is not None and self._signal_watchers():  # Requeue keeps the run's record.
             known = known | revisions.recorded(RunDirectory(self.trainer.default_root_dir))
@@ -285,7 +280,7 @@ class BaseDataModule(LightningDataModule, OldHooks):
             self._begin_preparing(interruptible)
             self._configure()
             preparation = self._preparation()
-            prepared = {split: preparation.examples(split) for split in self._splits(stage)}
+            prepared = {key: preparation.examples(key) for key in self._options.keys(*splits)}
         self._revisions = self._revisions | used
         return prepared
 
@@ -315,11 +310,15 @@ class BaseDataModule(LightningDataModule, OldHooks):
         kind = StreamPreparation if self.streaming else Preparation
         return kind(self._options, self._task(), cache)
 
+    def _loaders(self, split: str) -> ResumableLoader | dict[str, ResumableLoader]:
+        """Named sets have a loader each, and Lightning runs them one after another."""
+        loaders = {name_of(key): self._loader(key) for key in self._options.required(split)}
+        return loaders.get("", loaders)
+
     def _loader(self, split: str) -> ResumableLoader:
-        if not self._has(split):
-            raise RelitError(f"there is no {split} data; set data.{split}")
+        self._options.required(split)
         if split not in self._prepared:
-            self.setup({"train": "fit", "val": "validate"}.get(split, split))
+            self.setup({"train": "fit", "val": "validate"}.get(split_of(split), split_of(split)))
         prepared, task = self._prepared[split], self._task()
         size = self.batch_size if split == "train" else self.eval_batch_size or self.batch_size
         options: dict[str, Any] = {"seed": self.seed, "num_workers": self.num_workers}
@@ -335,10 +334,7 @@ class BaseDataModule(LightningDataModule, OldHooks):
         sortable = task.sort_column and not self.streaming and self.attached_module()
         if sortable and may_reorder(self.trainer, split):
             loader._fixed_order = longest_first(list_lengths(dataset, task.sort_column))
-        loader._identity = prepared.identity | {"seed": self._options.stored_seed}
-        if split == "train" and "val" in self._prepared:
-            # Best scores and early stopping carry over, so they must stay comparable.
-            loader._identity |= {"val": self._prepared["val"].identity}
+        loader._identity = identity_of(split, self._prepared) | {"seed": self._options.stored_seed}
         loader._for_training = split == "train"  # A callback may read the others at any moment.
         loader._follow(self.trainer)
         return loader
@@ -346,13 +342,8 @@ class BaseDataModule(LightningDataModule, OldHooks):
     def _write_skipped(self, stage: str) -> None:
         trainer = self.trainer
         if trainer and trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            sources = {split: self._options.location(split) for split in self._splits(stage)}
-            self._skipped.write(RunDirectory(trainer.default_root_dir), sources, stage == "fit")
-
-    def _skipped_count(self, run: RunDirectory, split: str) -> dict[str, int]:
-        """For the run's results."""
-        count = count_listed(run, split, self._options.location(split))
-        return {"skipped_records": count} if count or self.bad_records == Policy.SKIP else {}
+            run = RunDirectory(trainer.default_root_dir)
+            self._skipped.write(run, self._options, SPLITS_OF_STAGE[stage])
 
     def _signal_watchers(self) -> list[WatchesSignals]:
         callbacks = getattr(self.trainer, "callbacks", [])

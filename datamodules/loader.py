@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from relit.runtime import ranks, signals
 from relit.runtime.errors import RelitError
+from relit.tasks.named_sets import split_of
 
 from .pipeline.batching import Batcher, PlainBatcher
 from .pipeline.order import Step, StepLayout, epoch_order, steps
@@ -53,7 +54,7 @@ def may_reorder(trainer: Trainer | None, split: str) -> bool:
         return False
     if split == "predict" and trainer.predict_loop.return_predictions:
         return False
-    limit = getattr(trainer, f"limit_{split}_batches")
+    limit = getattr(trainer, f"limit_{split_of(split)}_batches")
     return isinstance(limit, float) and limit == 1  # The int 1 is one batch.
 
 

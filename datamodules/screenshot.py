@@ -37,6 +37,8 @@ class ScreenshotDataModule(TaskDataModule):
     A record may add `text_pair`, `font_size` and `patch_mask`. The module decides the task and the
     image's size. The source "pydoc:topics" is Python's own language reference.
 
+    It warns of text that did not fit the image, and of characters that the fonts lack.
+
     Args:
         rendering: Arguments of `TextRenderer`, such as {font_size: 8}. The others are those that
             the model was trained with.
@@ -53,6 +55,10 @@ class ScreenshotDataModule(TaskDataModule):
         regression: Labels are scores; by default, if all are numbers and some are not whole.
         label_words: What the text decoder should write for each class, as in {0: bad, 1: good}.
         token_dtype: The little-endian type of `tokens` that are given as raw bytes.
+
+    Raises:
+        RelitError: If an option is out of range or does not suit the module's task, or examples
+            would need more positions than the model has.
     """
 
     rendering: dict[str, Any] | None = None
@@ -88,7 +94,9 @@ class ScreenshotDataModule(TaskDataModule):
         if trainer and not trainer.sanity_checking and not batch.get("filler"):
             stage = trainer.state.stage
             lost = batch["shortfalls"]["counts"] | batch["shortfalls"]["missing"]
-            self._report.add(stage.dataloader_prefix or "" if stage else "", lost)
+            split = stage.dataloader_prefix or "" if stage else ""
+            names = self._options.names(split)
+            self._report.add(f"{split}.{names[dataloader_idx]}" if names else split, lost)
         return batch
 
     def teardown(self, stage: str) -> None:

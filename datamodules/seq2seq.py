@@ -38,6 +38,9 @@ class Seq2SeqDataModule(TaskDataModule):
     A record's `true_labels`, a text or a list, replaces its target as the metrics' references.
     Fractions count different sources, so that no source is on both sides.
 
+    It warns of pairs that are cut, have an empty side, or hold text that the tokenizer does not
+    know. Training leaves out those with an empty side.
+
     Args:
         prefix: Put before each source, as in "summarize: ". By default, the one that the model
             was exported with, if any.
@@ -47,6 +50,9 @@ class Seq2SeqDataModule(TaskDataModule):
         languages: The source's and the target's key in records like {translation: {en:, de:}};
             for NLLB, mBART and M2M100, also their codes, as in [deu_Latn, fra_Latn].
         language_codes: Those two codes, where they differ from the records' keys.
+
+    Raises:
+        RelitError: If parallel files differ in length, or the languages do not suit the tokenizer.
     """
 
     prefix: str | None = None
@@ -59,6 +65,7 @@ class Seq2SeqDataModule(TaskDataModule):
     record_fields = ("source", "target", "true_labels", "translation")
     label_fields = ("target", "true_labels")
     list_fields = ("true_labels",)
+    source_keys = ("source", "target", "true_labels")
     group_field = "source"
     sort_column = "source_ids"
 

@@ -4,6 +4,7 @@ import inspect
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ import pyarrow as pa
 from relit.run import versions
 from relit.runtime.errors import RelitError
 from relit.tasks.handshake import DataInfo
+from relit.tasks.named_sets import split_of
 
 from .base import BaseDataModule
 from .pipeline.checking import is_blank, required
@@ -33,6 +35,8 @@ class TaskDataModule(BaseDataModule):
     which data passes through them; `split` is "train", "val", "test" or "predict". A RelitError
     from parsing, encoding or transforming marks its record as bad; see `bad_records`.
 
+    It writes parsed records and examples to `cache_dir`, and warns of what `encode_records` notes.
+
     Attributes:
         record_fields: The fields of a record. `columns` can take them from other names.
         label_fields: Those of them that data to predict may lack.
@@ -41,7 +45,13 @@ class TaskDataModule(BaseDataModule):
         unique_field: No two parsed records of a split may agree in this field.
         group_field: Parsed records that agree in this field stay on one side of a split.
         sort_column: Evaluation batches examples by the length of this list, longest first.
+        source_keys: The keys of a mapping that `locate_source` reads as one source. Under `val`
+            and `test`, a mapping with other keys holds named sets.
         model_info: What the module has told about itself.
+
+    Raises:
+        RelitError: At a bad record, unless these are skipped and few; or if `record_fields`,
+            `count_targets` or a needed tokenizer is missing.
     """
 
     record_fields: ClassVar[tuple[str, ...]] = ()
@@ -51,6 +61,7 @@ class TaskDataModule(BaseDataModule):
     unique_field: ClassVar[str | None] = None
     group_field: ClassVar[str | None] = None
     sort_column: ClassVar[str | None] = None
+    source_keys: ClassVar[tuple[str, ...]] = ()
 
     @property
     def active_tokenizer(self) -> Any:
@@ -69,6 +80,7 @@ class TaskDataModule(BaseDataModule):
         """Check the options against `model_info`, and build what the data decides.
 
         `records(split)` gives a split's parsed records as a `datasets.Dataset`, unless streaming.
+        Those of named sets follow one another.
         """
 
     def locate_source(self, source: Any, split: str) -> Any:
@@ -172,9 +184,14 @@ class TaskDataModule(BaseDataModule):
 
     def _configure(self) -> None:
         def records(split: str) -> Any:
-            prepared = self._preparation().records(split)
-            self._consulted[split] = prepared.identity
-            return prepared.dataset
+            keys = self._options.keys(split) or [split]
+            sets = {key: self._preparation().records(key) for key in keys}
+            self._consulted |= {key: prepared.identity for key, prepared in sets.items()}
+            if len(sets) == 1:
+                return sets[keys[0]].dataset
+            from datasets import concatenate_datasets
+
+            return concatenate_datasets([prepared.dataset for prepared in sets.values()])
 
         self._consulted: dict[str, Any] = {}
         self.configure_task(records)
@@ -187,9 +204,12 @@ class TaskDataModule(BaseDataModule):
         return self.preview_batch(batch)
 
     def _task(self) -> Task:
-        def overrides(hook: str) -> Any:
+        def by_split(hook: str, place: int) -> Any:
+            return partial(_call_with_split, getattr(self, hook), place)
+
+        def overrides(hook: str, place: int) -> Any:
             is_own = getattr(type(self), hook) is not getattr(TaskDataModule, hook)
-            return getattr(self, hook) if is_own else None
+            return by_split(hook, place) if is_own else None
 
         return replace(
             super()._task(),
@@ -202,15 +222,15 @@ class TaskDataModule(BaseDataModule):
             unique_field=self.unique_field,
             group_field=self.group_field,
             sort_column=self.sort_column,
-            locate=self.locate_source,
+            locate=by_split("locate_source", 1),
             parse=self.parse_record,
             parse_settings=self.parse_settings,
             record_schema=self.record_schema(),
-            encode=overrides("encode_records"),
+            encode=overrides("encode_records", 1),
             example_settings=self.example_settings,
-            example_schema=self.example_schema,
-            transform=overrides("transform_example"),
-            collate=self.collate_examples,
+            example_schema=by_split("example_schema", 0),
+            transform=overrides("transform_example", 2),
+            collate=by_split("collate_examples", 1),
             count=self.count_targets,
         )
 
@@ -229,3 +249,8 @@ class TaskDataModule(BaseDataModule):
         sources = ("train", "val", "test", "predict", "trainer")
         attributes = {name: value for name, value in vars(self).items() if name not in sources}
         return code_key(self._users_classes(), self._consulted, attributes)
+
+
+def _call_with_split(hook: Callable[..., Any], place: int, *arguments: Any) -> Any:
+    """Where the pipeline gives a named set's key, a task's hook is told only its split."""
+    return hook(*arguments[:place], split_of(arguments[place]), *arguments[place + 1 :])

@@ -16,6 +16,7 @@ from relit.runtime import ranks
 from relit.runtime.advice import hide_advice_on_tensor_cores
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
+from relit.tasks.named_sets import SPLIT_OF_PREFIX, loader_names, names_in, prefix_of
 
 from .core.cpu_speedups import CpuSpeedups
 from .core.evaluation import Collector, Evaluated, EvaluationPass, Summary, write_file
@@ -36,7 +37,8 @@ class BaseModule(LoggedModule, OldHooks):
     predictions, also `evaluate_batch` and `summarize_split`. Its batches are a `TaskDataModule`'s.
 
     It logs `loss`, each term, `lr`, `epoch` and the speed. After an evaluation it logs the
-    `Summary`'s metrics, and writes its files to `eval/`, `test/` or `predict/`.
+    `Summary`'s metrics, and writes its files to `eval/`, `test/` or `predict/`. Each named set is
+    summarised by itself, as `eval_<name>_<metric>` and in `eval/<name>/`.
 
     Args:
         lr: The peak learning rate.
@@ -49,6 +51,7 @@ class BaseModule(LoggedModule, OldHooks):
 
     Attributes:
         term_weights: The loss is the sum of these terms' means, each times its weight.
+        current_set: The name of the set that is being evaluated or summarised, if it has one.
 
     Raises:
         RelitError: If a hook is missing, or a term's count differs from the DataModule's.
@@ -76,7 +79,9 @@ class BaseModule(LoggedModule, OldHooks):
         self._recomputes = activation_checkpointing
         self._runners: dict[tuple[Any, ...], Any] = {}
         self._step_counts: list[int | Tensor] | None = None
+        self.current_set = ""
         self._pass = EvaluationPass()
+        self._earlier_passes: list[EvaluationPass] = []
 
     # What a task defines.
 
@@ -189,10 +194,12 @@ class BaseModule(LoggedModule, OldHooks):
 
     # Evaluation.
 
-    def validation_step(self, batch: Any, batch_idx: int) -> None:
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._turn_to_set("eval", dataloader_idx)
         self._pass.add(batch, self.evaluate_batch(batch, "eval"))
 
-    def test_step(self, batch: Any, batch_idx: int) -> None:
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._turn_to_set("test", dataloader_idx)
         self._pass.add(batch, self.evaluate_batch(batch, "test"))
 
     def predict_step(self, batch: Any, batch_idx: int) -> list[Any]:
@@ -203,37 +210,73 @@ class BaseModule(LoggedModule, OldHooks):
     def on_validation_epoch_start(self) -> None:
         if self._throughput is not None:
             self._throughput.stop()
-        self._pass = EvaluationPass(self._output_collector())
+        self._start_split("eval")
 
     def on_test_epoch_start(self) -> None:
-        self._pass = EvaluationPass(self._output_collector())
+        self._start_split("test")
 
     def on_predict_epoch_start(self) -> None:
-        self._pass = EvaluationPass(self._output_collector())
+        self._start_split("predict")
 
     def on_validation_epoch_end(self) -> None:
-        self._record(self._finish_pass("eval"), on_bar="eval_loss")
+        for prefix, metrics in self._finish_split("eval").items():
+            self._record(metrics, on_bar=f"{prefix}_loss")
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
             self._record(self._position())
 
     def on_test_epoch_end(self) -> None:
-        self._record(self._finish_pass("test"))
+        for metrics in self._finish_split("test").values():
+            self._record(metrics)
 
     def on_predict_epoch_end(self) -> None:
-        self._finish_pass("predict")
+        self._finish_split("predict")
 
     def _output_collector(self) -> Collector | None:
         """None keeps every output of `evaluate_batch` until the split ends."""
         return None
 
+    def _set_names(self, split: str) -> list[str]:
+        loaders = getattr(self.trainer, f"{SPLIT_OF_PREFIX[split]}_dataloaders")
+        return [""] if split == "predict" else loader_names(loaders)
+
+    def _start_split(self, split: str) -> None:
+        self._earlier_passes, self._pass = [], EvaluationPass(self._output_collector())
+        self.current_set = self._set_names(split)[0]
+
+    def _turn_to_set(self, split: str, number: int) -> None:
+        """Sets come one after another. All are summarised at the end, outside a step's autocast."""
+        while number > len(self._earlier_passes):
+            self._pass.pause()
+            self._earlier_passes.append(self._pass)
+            self._pass = EvaluationPass(self._output_collector())
+            self.current_set = self._set_names(split)[number]
+
+    def _finish_split(self, split: str) -> dict[str, dict[str, float]]:
+        """Each set's metrics, by their prefix."""
+        self._pass.pause()
+        names, passes = self._set_names(split), [*self._earlier_passes, self._pass]
+        if len(passes) == 1 < len(names):  # A subclass has a step of its own.
+            if self._pass.batches and names_in(self.trainer.datamodule, SPLIT_OF_PREFIX[split]):  # type: ignore[attr-defined]
+                raise RelitError(
+                    f"{type(self).__qualname__} would mix the sets {', '.join(names)}; "
+                    "pass dataloader_idx on to BaseModule's validation_step and test_step"
+                )
+            names = [""]
+        metrics = {}
+        for name, finished in zip(names, passes, strict=False):
+            self.current_set, self._pass, prefix = name, finished, prefix_of(split, name)
+            metrics[prefix] = {f"{prefix}_{k}": v for k, v in self._finish_pass(split).items()}
+        self.current_set, self._earlier_passes, self._pass = "", [], EvaluationPass()
+        return metrics
+
     def _finish_pass(self, split: str) -> dict[str, float]:
-        finished, self._pass = self._pass, EvaluationPass()
-        means, outputs = finished.gather()
+        self._pass.resume()
+        means, outputs = self._pass.gather()
         summary = self.summarize_split(with_total(means, self.term_weights), outputs, split)
-        metrics = summary.metrics | finished.speed()
+        metrics = summary.metrics | self._pass.speed()
         trainer = self.trainer
         if trainer.is_global_zero and not (trainer.sanity_checking or trainer.fast_dev_run):  # type: ignore[attr-defined]
             run = RunDirectory(trainer.default_root_dir)
             for name, content in summary.files.items():
-                write_file(run.claim(run.root / split / name), content)
-        return {f"{split}_{name}": value for name, value in metrics.items()}
+                write_file(run.claim(run.root / split / self.current_set / name), content)
+        return metrics

@@ -44,6 +44,10 @@ _DEFAULT_OPTIONS = {
 class QAModule(BaseModule):
     """Finds the answer to a question as a span of its context.
 
+    It logs `loss`, and in evaluation also `exact_match` and `f1`; with `unanswerable`, also the
+    best thresholds. It writes `predictions.json` and `nbest_predictions.json`, and with
+    `unanswerable` also `null_odds.json`.
+
     The options from `language` to `max_answer_tokens` default to those of an exported model.
 
     Args:
@@ -66,6 +70,9 @@ class QAModule(BaseModule):
         compile: Compile the network's layers with torch.compile.
         lora: Train LoRA adapters on a frozen base. It holds settings of peft's `LoraConfig`.
         activation_checkpointing: Save memory by computing each layer again in backward.
+
+    Raises:
+        RelitError: If `language` is unknown, or `n_best` or `max_answer_tokens` is below 1.
     """
 
     def __init__(
@@ -198,9 +205,10 @@ class QAModule(BaseModule):
         """`outputs` has an `AnsweredQuestion` for each question, in place of its windows."""
         if not outputs:
             return Summary(means)
+        assert isinstance(self._pass.collector, AnswerCollector)
         files: dict[str, Any] = {
             "predictions.json": {one.id: one.text for one in outputs},
-            "nbest_predictions.json": self._answers.candidates_file,
+            "nbest_predictions.json": self._pass.collector.candidates_file,
         }
         if self.unanswerable:
             files["null_odds.json"] = {one.id: one.null_odds for one in outputs}
@@ -219,8 +227,7 @@ class QAModule(BaseModule):
         return Summary(metrics, files)
 
     def _output_collector(self) -> AnswerCollector:
-        self._answers = AnswerCollector(self._postprocess, self.trainer.is_global_zero)
-        return self._answers
+        return AnswerCollector(self._postprocess, self.trainer.is_global_zero)
 
 
 def _with_logits(batch: QABatch, logits: tuple[Tensor, ...]) -> list[Window]:

@@ -179,7 +179,7 @@ class RelitCLI(LightningCLI):
         self._evaluate("test", self.trainer.test, model, datamodule)
 
     def predict(self, model: LightningModule, datamodule: Any = None, **_: Any) -> None:
-        refuse_foreign_predictions(self._run, model, "predict")
+        refuse_foreign_predictions(self._run, model, datamodule, "predict")
         self._load_weights(model)
         self.trainer.predict(model, datamodule=datamodule, return_predictions=False)
         if isinstance(model, BaseModule):
@@ -234,7 +234,7 @@ class RelitCLI(LightningCLI):
         output = self._output
         writes = self.trainer.is_global_zero and not self.trainer.fast_dev_run  # type: ignore[attr-defined]
         output.refuse_foreign(output.results(prefix))
-        refuse_foreign_predictions(output, model, prefix)
+        refuse_foreign_predictions(output, model, data, prefix)
         self._load_weights(model)
         if writes and output.root != self._run.root:
             self._run.claim(output.root)

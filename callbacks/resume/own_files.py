@@ -12,6 +12,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from relit.run.directory import RunDirectory
 from relit.run.export import WritesExport
 from relit.run.recognition import PREDICTIONS
+from relit.tasks.named_sets import SPLIT_OF_PREFIX, names_in
 
 from .trainer_setup import metrics_logger
 
@@ -20,7 +21,7 @@ def check_before_fit(trainer: Trainer, run: RunDirectory) -> None:
     if metrics_logger(trainer):
         run.refuse_foreign(run.metrics)
     if trainer.limit_val_batches:
-        refuse_foreign_predictions(run, trainer.lightning_module, "eval")
+        refuse_foreign_predictions(run, trainer.lightning_module, trainer.datamodule, "eval")  # type: ignore[attr-defined]
     if trainer.is_global_zero:
         run.claim(run.progress)
     for saver in trainer.checkpoint_callbacks:
@@ -29,10 +30,17 @@ def check_before_fit(trainer: Trainer, run: RunDirectory) -> None:
             vars(saver)["file_exists"] = partial(_is_taken, run, names_are_unique)
 
 
-def refuse_foreign_predictions(run: RunDirectory, module: LightningModule, *splits: str) -> None:
+def refuse_foreign_predictions(
+    run: RunDirectory, module: LightningModule, data: object, *prefixes: str
+) -> None:
     """Each write checks its own name too, but only after the work that led to it."""
     if isinstance(module, WritesExport):
-        run.refuse_foreign(*(run.root / split / name for split in splits for name in PREDICTIONS))
+        folders = (
+            run.root / prefix / name
+            for prefix in prefixes
+            for name in names_in(data, SPLIT_OF_PREFIX[prefix]) or [""]
+        )
+        run.refuse_foreign(*(folder / name for folder in folders for name in PREDICTIONS))
 
 
 def _is_taken(run: RunDirectory, may_replace: bool, name: str | Path, trainer: Trainer) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from relit.runtime.errors import RelitError
+from relit.tasks.named_sets import name_of, split_of
 
 from ..sources.files import file_signature
 from ..sources.formats import Records
@@ -17,12 +18,26 @@ from ..sources.naming import Columns, Quoting, ReadOptions
 from ..sources.own_files import OwnFiles
 from ..sources.reading import read_source, source_signature
 from .checking import Encode, Row
+from .named_sets import named_sets
 from .policy import Policy
+
+SPLITS = ("train", "val", "test", "predict")
+# `fit` reads the test set too, so that a fault in it shows before training, not after.
+SPLITS_OF_STAGE = {
+    None: SPLITS,
+    "fit": ("train", "val", "test"),
+    "validate": ("val",),
+    "test": ("test",),
+    "predict": ("predict",),
+}
 
 
 @dataclass(frozen=True)
 class DataOptions:
-    """Those of `BaseDataModule`'s arguments that say which records each split has."""
+    """Those of `BaseDataModule`'s arguments that say which records each split has.
+
+    Throughout the pipeline a `split` may also be the key of a named set, such as "val.matched".
+    """
 
     train: Any
     val: Any
@@ -40,10 +55,23 @@ class DataOptions:
     shuffle_window: int
     shard_cache_dir: str | Path | None
     shard_cache_gb: float
+    # The sources of the named sets, by split and name.
+    sets: dict[str, dict[str, Any]]
 
     @classmethod
-    def of(cls, data: object) -> Self:
-        options = {field.name: getattr(data, field.name) for field in fields(cls)}
+    def of(cls, data: Any) -> Self:
+        options = {one.name: getattr(data, one.name) for one in fields(cls) if one.name != "sets"}
+        # Training data has no named sets, so a mapping there shows what one source looks like.
+        keys = [
+            *getattr(data, "source_keys", ()),
+            *(data.train if type(data.train) is dict else ()),
+        ]
+        source_keys = dict.fromkeys(key for key in keys if type(key) is str)
+        columns = getattr(data, "record_fields", ())
+        options["sets"] = {
+            split: named_sets(split, options[split], source_keys, columns)
+            for split in ("val", "test")
+        }
         if options["split_seed"] is None:
             options["split_seed"] = options["seed"]
         return cls(**options)
@@ -74,7 +102,29 @@ class DataOptions:
     def fraction(self, split: str) -> float:
         return getattr(self, f"{split}_fraction", 0.0)
 
+    def names(self, split: str) -> list[str]:
+        return list(self.sets.get(split, ()))
+
+    def keys(self, *splits: str) -> list[str]:
+        """Of these splits, each that has data; and in the place of one with named sets, those."""
+        return [
+            key
+            for split in splits
+            for key in [f"{split}.{name}" for name in self.names(split)] or [split]
+            if self.source(key) is not None
+        ]
+
+    def required(self, split: str) -> list[str]:
+        """The `keys` of a split that has to have data."""
+        if split not in (known := dict.fromkeys([*SPLITS, *self.keys(*SPLITS)])):
+            raise RelitError(f"split is one of {', '.join(known)}, not {split!r}")
+        if not (keys := self.keys(split)):
+            raise RelitError(f"there is no {split} data; set data.{split}")
+        return keys
+
     def source(self, split: str) -> Any:
+        if name := name_of(split):
+            return self.sets.get(split_of(split), {}).get(name)
         return getattr(self, "train" if self.fraction(split) else split)
 
     def location(self, split: str) -> str | None:

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -12,7 +13,9 @@ from relit.models.tokenizer_state import tokenizer_key, vocabulary_digest
 from relit.run import versions
 from relit.runtime.errors import RelitError
 from relit.runtime.interruption import interruptible
+from relit.runtime.log import log
 from relit.runtime.progress import Progress
+from relit.tasks.named_sets import name_of, split_of
 
 from ..sources.faults import BadRecord
 from ..splits import split_indices, split_subsets
@@ -34,6 +37,24 @@ class Prepared:
     bad: list[BadRecord] = field(default_factory=list)
     # Records that were split by fraction keep the whole cached table, and their rows in it.
     carved_from: tuple[Any, np.ndarray] | None = None
+
+    def warn_of_losses(self, label: str) -> None:
+        for note, count in (+self.notes).items():
+            log.warning(f"{label}: {note}: {count:,}")
+        if bad := self.bad:
+            log.warning(f"{label}: bad records were skipped: {len(bad):,}, such as {bad[0]}")
+
+
+def identity_of(split: str, prepared: Mapping[str, Prepared]) -> dict[str, Any]:
+    """Training's includes validation's, as best scores and early stopping outlast a restart."""
+    if split != "train":
+        return prepared[split].identity
+    validation: dict[str, Any] = {
+        key: one.identity for key, one in prepared.items() if split_of(key) == "val"
+    }
+    if names := list(filter(None, map(name_of, validation))):
+        validation = {"val": f"the sets {', '.join(names)}", **validation}
+    return prepared[split].identity | validation
 
 
 class NothingLeft(RelitError):
@@ -107,7 +128,7 @@ class Preparation:
         options, task, label = self.options, self.task, self.options.label(split)
         if task.parse is None:
             return self._as_given(split)
-        located = task.locate(getattr(options, split), split)
+        located = task.locate(options.source(split), split)
         settings = versions.plain([options.columns, options.quoting, task.parse_settings()])
         key = [task.name, task.code_key, split, located_signature(located, split), settings]
         progress = Progress(f"reading {label}: record")
@@ -121,7 +142,7 @@ class Preparation:
         return Prepared(table.dataset, {"content": table.fingerprint}, table.notes, bad)
 
     def _as_given(self, split: str) -> Prepared:
-        dataset, label = getattr(self.options, split), self.options.label(split)
+        dataset, label = self.options.source(split), self.options.label(split)
         bad: list[BadRecord] = []
         if isinstance(dataset, str | os.PathLike):
             records = [record for _, record in self.task.records(dataset, self.options, split)]

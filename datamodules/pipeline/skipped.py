@@ -10,8 +10,10 @@ from typing import Any
 from relit.run.directory import RunDirectory
 from relit.runtime import atomic, ranks
 from relit.runtime.log import log
+from relit.tasks.named_sets import split_of
 
 from ..sources.faults import BadRecord
+from .description import SPLITS, DataOptions
 from .policy import Policy
 
 # Unlike its parent it speaks on every rank, as a fault may be in one rank's data only.
@@ -96,12 +98,15 @@ class SkippedRecords:
             self._splits[split].add(one.slot, one.record)
         return shared
 
-    def finish(self, shared: list[tuple[str, Met]], labels: Mapping[str, str]) -> None:
-        """Total the splits in `labels`, now that `share` has made the counts exact."""
+    def finish(
+        self, shared: list[tuple[str, Met]], options: DataOptions, splits: Sequence[str]
+    ) -> None:
+        """Total these splits, now that `share` has made the counts exact."""
         for split, one in shared:
             self._refuse_mostly_bad(self._splits[split], one)
-        for split, label in labels.items():
-            if (known := self._splits[split]).met:
+        for key in options.keys(*splits):
+            if (known := self._splits[key]).met:
+                label = options.label(key)
                 log.warning(f"{label}: bad records were skipped: {len(known.listed()):,}")
 
     def _refuse_mostly_bad(self, known: _SplitRecords, one: Met) -> None:
@@ -120,28 +125,32 @@ class SkippedRecords:
             known.add((source, shard, row), BadRecord(origin, cause))
         known.earlier = known.distinct.copy()
 
-    def write(self, run: RunDirectory, sources: Mapping[str, str | None], is_fit: bool) -> None:
+    def write(self, run: RunDirectory, options: DataOptions, splits: Sequence[str]) -> None:
         """Renew the lines of these splits. Outside a fit, those about other sources stay."""
+        sources = {key: options.location(key) for key in options.keys(*splits)}
+        trained_with = set(map(split_of, sources)) if "train" in splits else ()
         before = _lines(run)
         lines = [
             line
             for line in before
-            if line["split"] not in sources
-            or not (is_fit or line["source"] == sources[line["split"]])
+            if split_of(line["split"]) not in trained_with
+            and (line["split"], line["source"]) not in sources.items()
         ]
         for split, source in sources.items():
             lines += (
                 {"split": split, "source": source, "place": record.origin, "cause": record.cause}
                 for record in self._splits[split].listed()
             )
-        lines.sort(key=lambda line: ("train", "val", "test", "predict").index(line["split"]))
+        lines.sort(key=lambda line: (SPLITS.index(split_of(line["split"])), line["split"]))
         if lines != before:
             atomic.write_json(run.claim(run.skipped), lines)
 
 
-def count_listed(run: RunDirectory, split: str, source: str | None) -> int:
-    """Read from the file, since the ranks that wrote it may have been other processes."""
-    return sum((line["split"], line["source"]) == (split, source) for line in _lines(run))
+def count_listed(run: RunDirectory, options: DataOptions, split: str) -> dict[str, int]:
+    """By key. It reads the file, as the ranks that wrote it may have been other processes."""
+    listed = Counter((line["split"], line["source"]) for line in _lines(run))
+    counts = {key: listed[key, options.location(key)] for key in options.keys(split)}
+    return {key: count for key, count in counts.items() if count or options.policy == Policy.SKIP}
 
 
 def _lines(run: RunDirectory) -> list[dict[str, Any]]:

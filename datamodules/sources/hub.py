@@ -7,6 +7,7 @@ from typing import Any
 
 from relit.run.revisions import pinned
 from relit.runtime.errors import RelitError
+from relit.tasks.named_sets import split_of
 
 from .files import one_line
 
@@ -65,7 +66,7 @@ def load_named_dataset(location: str | Path, name: str) -> Any:
         return None
     if not isinstance(loaded, dict):
         return loaded
-    implied = _IMPLIED_SPLITS.get(name, ("train",))
+    implied = _IMPLIED_SPLITS.get(split_of(name), ("train",))
     for candidate in implied:
         if candidate in loaded:
             return loaded[candidate]

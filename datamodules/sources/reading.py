@@ -43,8 +43,8 @@ def read_source(source: Source, options: ReadOptions, name: str) -> Records:
         source: A file, folder, glob, URL or hub data set, or a list of those, read in the list's
             order; a list of dicts or of texts; a `datasets.Dataset`; or a DataFrame.
         options: The task's fields, and how the data holds them.
-        name: "train", "val", "test" or "predict". It starts the origin of a record in memory,
-            and chooses a hub data set's split.
+        name: "train", "val", "test", "predict" or a named set's key. It starts the origin of a
+            record in memory, and chooses a hub data set's split.
     """
     naming = Naming(options)
     path: str | None
@@ -209,9 +209,10 @@ def _in_memory(source: Any, name: str) -> Items:
     elif isinstance(source, Sequence):
         items = source
     else:
+        sets = ". Only val and test take named sets, under names that are not the task's fields"
         raise RelitError(
             f"{name}: cannot read a {type(source).__name__}; give a path, a URL, a hub name, "
-            "a list, a DataFrame or one datasets.Dataset"
+            f"a list, a DataFrame or one datasets.Dataset{sets if type(source) is dict else ''}"
         )
     return Items(name, items, labels)
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from relit.runtime.errors import RelitError
+from relit.tasks.named_sets import split_of
 
 from ..pipeline.loader import SplitLoader
 from .manifest import shard_changes
@@ -27,10 +28,11 @@ class StreamLoader(SplitLoader):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Name the shards behind a changed manifest."""
         now = self._identity
+        validation = [(state.get(key), now[key]) for key in now if split_of(key) == "val"]
         changes = [
             change
-            for old, new in ((state, now), (state.get("val", {}), now.get("val", {})))
-            if "shards" in old and "shards" in new
+            for old, new in ((state, now), *validation)
+            if all(isinstance(one, dict) and "shards" in one for one in (old, new))
             for change in shard_changes(old["shards"], new["shards"])
         ]
         if changes := list(dict.fromkeys(changes)):

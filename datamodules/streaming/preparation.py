@@ -102,7 +102,7 @@ class StreamPreparation(Preparation):
             sources = [[shares[side] for shares in carved] for carved in self._training_sources()]
             naming = self._naming("train")
         else:
-            sources = [[Share(s, s.rows) for s in self._shards(getattr(options, split), split)]]
+            sources = [[Share(s, s.rows) for s in self._shards(options.source(split), split)]]
             naming = self._naming(split)
         sources = [[share for share in shares if share.count] for shares in sources]
         if split != "train":

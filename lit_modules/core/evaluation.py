@@ -57,20 +57,27 @@ class Collector(Protocol):
 
 class EvaluationPass:
     def __init__(self, collector: Collector | None = None) -> None:
-        self._collector = collector
-        self._start = time.perf_counter()
+        self.collector = collector
+        self._seconds, self._start = 0.0, time.perf_counter()
         self._terms: dict[str, list[torch.Tensor]] = defaultdict(list)
         self._outputs: list[tuple[int, Any]] = []
-        self._batches = 0
+        self.batches = 0
         self._examples = 0
 
+    def pause(self) -> None:
+        """Stop the clock while another named set is evaluated."""
+        self._seconds += time.perf_counter() - self._start
+
+    def resume(self) -> None:
+        self._start = time.perf_counter()
+
     def add(self, batch: Batch, evaluated: Evaluated) -> None:
-        self._batches += 1
+        self.batches += 1
         if not batch.get("filler"):
             self._keep(batch, evaluated)
         # A filler has outputs too, so that all ranks take part.
-        if self._collector is not None and evaluated.outputs:
-            self._collector.add(_in_input_order(ranks.gathered(self._outputs)))
+        if self.collector is not None and evaluated.outputs:
+            self.collector.add(_in_input_order(ranks.gathered(self._outputs)))
             self._outputs = []
 
     def _keep(self, batch: Batch, evaluated: Evaluated) -> None:
@@ -100,16 +107,16 @@ class EvaluationPass:
             if count := math.fsum(size for _, size in rows):
                 means[name] = math.fsum(total for total, _ in rows) / count
         self._examples = sum(examples for _, _, examples in by_rank)
-        if self._collector is not None:
-            return means, self._collector.finish()
+        if self.collector is not None:
+            return means, self.collector.finish()
         return means, _in_input_order([outputs for _, outputs, _ in by_rank])
 
     def speed(self) -> dict[str, float]:
         """Call it after `gather` and the post-processing, which count too."""
-        runtime = time.perf_counter() - self._start
+        runtime = self._seconds + time.perf_counter() - self._start
         # A foreign loader's batches may not say how many examples they hold.
         samples = {"samples_per_second": self._examples / runtime} if self._examples else {}
-        return {"runtime": runtime, **samples, "steps_per_second": self._batches / runtime}
+        return {"runtime": runtime, **samples, "steps_per_second": self.batches / runtime}
 
 
 def _in_input_order(by_rank: list[list[tuple[int, Any]]]) -> list[Any]:

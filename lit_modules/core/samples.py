@@ -9,25 +9,28 @@ from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 
 from relit.run.directory import RunDirectory
 from relit.runtime import atomic
+from relit.tasks.named_sets import prefix_of
 
 # Control characters, and the marks that would turn the rest of a row from right to left.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def log_samples(trainer: Trainer, split: str, rows: Sequence[Mapping[str, str]]) -> None:
-    """Write `<split>/samples.md`, and send the same table to W&B and TensorBoard."""
+    """Write samples.md beside the predictions, and send the same table to W&B and TensorBoard."""
     if not rows or not trainer.is_global_zero or trainer.sanity_checking or trainer.fast_dev_run:  # type: ignore[attr-defined]
         return
     columns, cells = list(rows[0]), [list(row.values()) for row in rows]
     lines = [columns, ["---"] * len(columns), *([_literal(c) for c in row] for row in cells)]
     table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
     run = RunDirectory(trainer.default_root_dir)
-    atomic.write_text(run.claim(run.root / split / "samples.md"), table)
+    name = getattr(trainer.lightning_module, "current_set", "")
+    atomic.write_text(run.claim(run.root / split / name / "samples.md"), table)
+    title = f"{prefix_of(split, name)}_samples"
     for logger in trainer.loggers:
         if isinstance(logger, WandbLogger):
-            logger.log_text(f"{split}_samples", columns, cells, step=trainer.global_step)
+            logger.log_text(title, columns, cells, step=trainer.global_step)
         elif isinstance(logger, TensorBoardLogger):
-            logger.experiment.add_text(f"{split}_samples", table, trainer.global_step)
+            logger.experiment.add_text(title, table, trainer.global_step)
 
 
 def _literal(text: str) -> str:

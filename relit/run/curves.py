@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
@@ -12,6 +12,7 @@ from relit.run.history import read_series
 from relit.runtime import atomic
 from relit.runtime.errors import RelitError
 from relit.runtime.log import warning_on_failure
+from relit.tasks.named_sets import set_names
 
 _NOT_DRAWN = re.compile(
     r"step|epoch|grad_norm_.*|.*(runtime|per_second|peak_memory_gib|peak_flops_percent)"
@@ -70,11 +71,6 @@ def draw_overlaid(groups: Mapping[str, Sequence[Path]], picture: Path) -> None:
     if not panels:
         raise RelitError(f"{picture} was not drawn, as the runs have logged no metrics")
     _draw(panels, picture)
-
-
-def set_names(columns: Iterable[str]) -> list[str]:
-    """The named validation sets among logged names. Each logs its `eval_<name>_runtime`."""
-    return [found[1] for name in columns if (found := re.fullmatch(r"eval_(.+)_runtime", name))]
 
 
 def _read(files: Sequence[Path]) -> dict[tuple[str, str], dict[int, list[float]]]:

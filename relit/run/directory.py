@@ -171,7 +171,10 @@ class RunDirectory:
 
     def _remove_unfinished_writes(self) -> None:
         # Not the whole tree: the root may be a working directory, with other live runs beneath it.
-        splits = [f"{split}{inner}" for split in ("eval", "test") for inner in ("", "/midi")]
+        splits = {f"{split}{inner}" for split in ("eval", "test") for inner in ("", "/midi")}
+        # The folders of named sets are known from the ledger, which lists a file before it exists.
+        listed = (name for name in self._ledger.names() if name.startswith(("eval/", "test/")))
+        splits |= {name.rpartition("/")[0] for name in listed}
         for folder in (".", "checkpoints", "epochs", "images", "model", "adapter", *splits):
             for leftover in (self.root / folder).glob(atomic.PARTIAL_PATTERN):
                 atomic.remove(leftover)

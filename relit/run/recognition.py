@@ -9,6 +9,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from relit.run.history import read_rows
+from relit.tasks.named_sets import prefix_of, set_names
+
 _STAMP = "relit_format"
 # What relit's own tasks write into a split's folder.
 PREDICTIONS = (
@@ -43,10 +46,14 @@ def run_files(root: Path) -> list[Path]:
         found += [weights.parent for weights in root.glob("epochs/[0-9]*/*.safetensors")]
     if has_exported:
         found += _matches(root, ["model", "curves.png"])
+    columns = next(read_rows(root / "metrics.csv"), {}) if root / "metrics.csv" in found else {}
     for split, was_run in (("eval", has_trained), ("test", has_exported), ("predict", has_trained)):
         if was_run or split in scored:
-            found += _matches(root / split, [*PREDICTIONS, *_MIDI])
-            found += _matches(root / "images", [f"{split}_{name}*.png" for name in _PICTURES])
+            logged = [*_json_object(root / f"{split}_results.json"), *columns]
+            for name in dict.fromkeys(["", *set_names(logged, split)]):
+                found += _matches(root / split / name, [*PREDICTIONS, *_MIDI])
+                pictures = [f"{prefix_of(split, name)}_{kind}*.png" for kind in _PICTURES]
+                found += _matches(root / "images", pictures)
     return found
 
 

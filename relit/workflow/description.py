@@ -33,7 +33,7 @@ def describe(
         "batches": _batches(trainer, model, data),
         "conditions": run_settings.conditions(trainer),
         "evaluation_limits": {"val": trainer.limit_val_batches, "test": trainer.limit_test_batches},
-        "file_signatures": {split: file_signature(data, split) for split in SPLITS},
+        "file_signatures": file_signatures(data, *SPLITS),
     }
     versions.stamp(description)
     return description
@@ -45,8 +45,11 @@ def settings(model: LightningModule, data: LightningDataModule | None) -> dict[s
         options |= {field.name: getattr(data, field.name) for field in fields(data)}
         del options["split_seed"]
         options["seed"] = data._options.stored_seed
+        is_records = isinstance(data, TaskDataModule)
         for split in SPLITS:
-            options[split] = _describe_source(options[split], isinstance(data, TaskDataModule))
+            sets = data._options.sets.get(split, {})
+            described = {name: _describe_source(one, is_records) for name, one in sets.items()}
+            options[split] = described or _describe_source(options[split], is_records)
     return {
         "seed_everything": run_settings.requested_seed(),
         "model": run_settings.model_settings(model),
@@ -69,9 +72,27 @@ def seeds_in_words(data: LightningDataModule | None) -> str:
     return f"seeds: {', '.join(seeds)}"
 
 
-def file_signature(data: LightningDataModule | None, split: str) -> str | None:
-    """It changes whenever the split's files may have. It is None unless they are on this disk."""
-    source = data._options.source(split) if isinstance(data, BaseDataModule) else None
+def changed_settings(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """A set that was added or removed is a change, unlike an option that only one side has."""
+    changes = versions.differences(before, now)
+    for split in SPLITS:
+        old, new = (one["data"].get(split) for one in (before, now))
+        if isinstance(old, Mapping) and isinstance(new, Mapping) and old.keys() != new.keys():
+            changes.append(f"data.{split} had {', '.join(old)} and now has {', '.join(new)}")
+    return changes
+
+
+def file_signatures(data: LightningDataModule | None, *splits: str) -> dict[str, str | None]:
+    """For each split or named set, a value that changes whenever its files may have."""
+    signatures: dict[str, str | None] = dict.fromkeys(splits)
+    if isinstance(data, BaseDataModule):
+        options = data._options
+        signatures |= {key: _file_signature(options.source(key)) for key in options.keys(*splits)}
+    return signatures
+
+
+def _file_signature(source: Any) -> str | None:
+    """It is None unless the files are on this disk."""
     given = source.values() if isinstance(source, Mapping) else [source]
     parts = [p for one in given for p in (one if isinstance(one, list | tuple) else [one])]
     if parts and all(isinstance(part, str | Path) and _is_local(str(part)) for part in parts):

@@ -12,6 +12,9 @@ from relit.run.weights import newest_checkpoint
 from relit.runtime import atomic
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
+from relit.tasks.named_sets import split_of
+
+from .description import changed_settings
 
 # They tell where the command runs, such as on a login node, and not what it asks for.
 _MACHINE_CONDITIONS = ("the number of threads", "the device", "matmul_precision", "torch")
@@ -31,7 +34,7 @@ def is_finished(
     before = atomic.read_json(run.finished_with)
     versions.check_format(before, run.finished_with)
     if not run_settings.limits_were_raised(before["limits"], description["limits"]):
-        changes = versions.differences(before["settings"], description["settings"])
+        changes = changed_settings(before["settings"], description["settings"])
         versions.refuse_changes(changes, run.root)
         if before["load_best"] == description["load_best"]:
             _compare_training(run, before, description, model, data)
@@ -60,10 +63,11 @@ def _compare_training(
         for split, signature in now["file_signatures"].items()
         if signature is not None and signature != signatures.get(split)
     }
-    if saved_data and (touched - {"test"} or _is_remote(data)):
+    trained_with = {key for key in touched if split_of(key) != "test"}
+    if saved_data and (trained_with or _is_remote(data)):
         changes = versions.differences(saved_data, _training_data(model, data), "data")
         versions.refuse_changes(changes, run.root)
-        touched -= {"train", "val"}
+        touched -= trained_with
     if getattr(data, "test_fraction", 0) and "train" not in touched:
         touched.discard("test")
 
@@ -84,7 +88,9 @@ def _compare_training(
 
 
 def _is_remote(data: Any) -> bool:
-    sources = (data.train, data.val) if isinstance(data, BaseDataModule) else ()
+    if not isinstance(data, BaseDataModule):
+        return False
+    sources = map(data._options.source, data._options.keys("train", "val"))
     return any(isinstance(source, str) and "://" in source for source in sources)
 
 

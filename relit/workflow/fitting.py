@@ -20,6 +20,7 @@ from relit.runtime.log import log
 
 from .description import describe, seeds_in_words
 from .equipment import equip
+from .evaluation_sets import refuse_unfit_for_sets
 from .finished import is_finished
 from .results import report, training_results
 from .saved_config import SavedConfig
@@ -39,6 +40,9 @@ def fit(
 ) -> dict[str, float]:
     """Do what `relit fit` does, in the trainer's `default_root_dir`. Call it again to resume.
 
+    It trains, exports, validates and tests. It writes `checkpoints/`, `metrics.csv`, `curves.png`,
+    `model/`, each split's results and predictions, `run.json` and last `all_results.json`.
+
     Args:
         trainer: It is given a `Requeue` unless it has one.
         model: Any LightningModule.
@@ -50,15 +54,20 @@ def fit(
 
     Returns:
         The content of all_results.json.
+
+    Raises:
+        RelitError: If the folder holds a different run, a live job or a user's file under one of
+            these names; or if `load_best` has no monitor, or a monitor names none of the sets.
+        SystemExit: With `Requeue`'s `exit_code`, once a signal has made it save.
     """
     requeue = equip(trainer, model)
     if trainer.fast_dev_run:  # type: ignore[attr-defined]
         trainer.fit(model, datamodule=datamodule)
         return {}
     require_monitor(trainer, load_best)
+    refuse_unfit_for_sets(trainer, model, datamodule)
     run = RunDirectory(trainer.default_root_dir)
     description = describe(trainer, model, datamodule, load_best)
-    scored = scored_splits(trainer, model, datamodule)
     if start_over and trainer.global_step:
         raise RelitError("start_over needs a new Trainer and a new module, as these have trained")
     if start_over and not (start_over := starting_over.is_due(run)):
@@ -69,7 +78,7 @@ def fit(
     if start_over and trainer.is_global_zero:
         inputs = {name: model.hparams.get(name) for name in ("pretrained", "tokenizer")}
         starting_over.refuse_to_move(run, inputs | {"ckpt_path": ckpt_path})
-        refuse_foreign_outputs(trainer, model, run, scored)  # A refusal must move nothing.
+        refuse_foreign_outputs(trainer, model, datamodule, run)  # A refusal must move nothing.
     with requeue._owning(trainer, start_over):
         if start_over and trainer.is_global_zero:
             _restore_config(trainer, run)
@@ -79,7 +88,7 @@ def fit(
                 log.info(f"{run.root} is finished; raise max_epochs or max_steps to train on")
                 _load_final_weights(run, model, load_best)
                 return atomic.read_json(run.all_results)
-            refuse_foreign_outputs(trainer, model, run, scored)
+            refuse_foreign_outputs(trainer, model, datamodule, run)
         log.info(seeds_in_words(datamodule))
         trainer.fit(model, datamodule=datamodule, ckpt_path=ckpt_path)
         if trainer.is_global_zero:
@@ -94,7 +103,7 @@ def fit(
                 export_adapter(model, run.claim(run.adapter))
             if trainer.loggers and run.metrics.exists():
                 draw_curves(run.metrics, run.claim(run.curves))
-        for prefix in scored:
+        for prefix in _scored_splits(trainer, model, datamodule):
             evaluate = trainer.validate if prefix == "eval" else trainer.test
             scores = evaluate(model, datamodule=datamodule, verbose=False)
             results |= report(trainer, prefix, scores, datamodule)
@@ -112,22 +121,23 @@ def require_monitor(trainer: Trainer, load_best: bool) -> None:
         raise RelitError("load_best needs a ModelCheckpoint callback with a `monitor`")
 
 
-def scored_splits(
+def _scored_splits(
     trainer: Trainer, model: LightningModule, data: LightningDataModule | None
 ) -> list[str]:
     return [prefix for prefix, split in _SPLITS.items() if _has_data(trainer, model, data, split)]
 
 
 def refuse_foreign_outputs(
-    trainer: Trainer, model: LightningModule, run: RunDirectory, scored: list[str]
+    trainer: Trainer, model: LightningModule, data: LightningDataModule | None, run: RunDirectory
 ) -> None:
     """Check now the names that are written only after training."""
+    scored = _scored_splits(trainer, model, data)
     results_files = (run.results(prefix) for prefix in ("train", *scored))
     pictures = [run.curves] if trainer.loggers else []
     run.refuse_foreign(run.model, run.finished_with, *results_files, *pictures)
     if exports_adapter(model):
         run.refuse_foreign(run.adapter)
-    refuse_foreign_predictions(run, model, *scored)
+    refuse_foreign_predictions(run, model, data, *scored)
 
 
 def _restore_config(trainer: Trainer, run: RunDirectory) -> None:

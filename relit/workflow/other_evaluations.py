@@ -7,13 +7,12 @@ from typing import Any
 
 from lightning import LightningModule
 
-from relit.run import versions
 from relit.run.directory import RunDirectory
 from relit.run.weights import exported_checkpoint
 from relit.runtime import atomic
 from relit.runtime.seeds import digest
 
-from .description import SPLITS, file_signature, settings
+from .description import SPLITS, changed_settings, file_signatures, settings
 
 # The trained weights bring their own, and the rest only matter in training.
 _UNUSED_MODEL_OPTIONS = ("pretrained", "tokenizer", "lr", "weight_decay", "optimizer")
@@ -49,10 +48,10 @@ def results_folder(
     source_option = "train" if is_carved else split
     now["data"] = {k: v for k, v in now["data"].items() if k == source_option or k not in SPLITS}
     now["model"] = {k: v for k, v in now["model"].items() if k not in _UNUSED_MODEL_OPTIONS}
-    changes = versions.differences(before["settings"], now)
-    signature = file_signature(data, split)
-    if signature != before.get("file_signatures", {}).get(split, signature):
-        changes.append(f"the files are {signature}")
+    changes = changed_settings(before["settings"], now)
+    for key, signature in file_signatures(data, split).items():
+        if signature != before.get("file_signatures", {}).get(key, signature):
+            changes.append(f"the files are {signature}")
     # The float 1.0 is the whole split, and the integer 1 is one batch.
     if repr(limit) != repr(before.get("evaluation_limits", {}).get(split, 1.0)):
         changes.append(f"the limit is {limit!r}")

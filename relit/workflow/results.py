@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from lightning import LightningModule, Trainer
 
 from relit.datamodules import BaseDataModule
+from relit.datamodules.pipeline.skipped import count_listed
 from relit.lit_modules.base import BaseModule
 from relit.run import checkpoints
 from relit.run.directory import RunDirectory
 from relit.runtime import atomic
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
+from relit.tasks.named_sets import SPLIT_OF_PREFIX, name_of, names_in, prefix_of
 
 
 def report(
@@ -18,17 +20,28 @@ def report(
 ) -> dict[str, float]:
     """Print and write one split's metrics, all named with its prefix so that none collide."""
     run = RunDirectory(trainer.default_root_dir)
-    if isinstance(data, BaseDataModule):
-        outputs = [*outputs, data._skipped_count(run, "val" if prefix == "eval" else prefix)]
+    split = SPLIT_OF_PREFIX[prefix]
+    sets = names_in(data, split)
     results = {
-        name if name.startswith(f"{prefix}_") else f"{prefix}_{name}": value
+        _result_name(prefix, name, sets): value
         for output in outputs
         for name, value in output.items()
     }
+    if isinstance(data, BaseDataModule):
+        for key, count in count_listed(run, data._options, split).items():
+            results[f"{prefix_of(prefix, name_of(key))}_skipped_records"] = count
     if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
         atomic.write_json(run.claim(run.results(prefix)), results)
     log.info(", ".join(f"{name} {value:.5g}" for name, value in results.items()))
     return results
+
+
+def _result_name(prefix: str, logged: str, sets: list[str]) -> str:
+    """What a user's own module logs for a named set has only the number of its loader, if that."""
+    name, _, number = logged.removeprefix(f"{prefix}_").partition("/dataloader_idx_")
+    if sets and (number or (len(sets) == 1 and not logged.startswith(f"{prefix}_{sets[0]}_"))):
+        return f"{prefix}_{sets[int(number or 0)]}_{name}"
+    return f"{prefix}_{logged.removeprefix(f'{prefix}_')}"
 
 
 def training_results(

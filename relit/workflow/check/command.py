@@ -24,6 +24,7 @@ from torch.nn.parameter import is_lazy
 from relit.cli import RelitCLI
 from relit.datamodules import BaseDataModule
 from relit.datamodules.core.survey import Survey, lenient, refuse_bad_sources, survey
+from relit.datamodules.pipeline.description import SPLITS
 from relit.datamodules.pipeline.policy import Policy
 from relit.run import revisions
 from relit.runtime.errors import RelitError
@@ -32,7 +33,6 @@ from ..equipment import trainer_options
 from .examples import example_lines, printable
 from .rehearsal import Outlook, rehearse
 
-_SPLITS = ("train", "val", "test", "predict")
 # These give any trainer one CPU device, and keep it from printing or running anything by itself.
 _STAND_IN = {
     "accelerator": "cpu",
@@ -143,7 +143,7 @@ class _CheckCLI(RelitCLI):
         """Returns whether the data could be read, if only past bad records."""
         surveys: dict[str, Survey] = {}
         bad_lists = []
-        for split in filter(data._has, _SPLITS):
+        for split in data._options.keys(*SPLITS):
             _say("", data._options.label(split))
             # `fit` does not read the data to predict, so its faults are only shown.
             with self._noting_problems(fatal=split != "predict"):
@@ -156,7 +156,7 @@ class _CheckCLI(RelitCLI):
                 view = lenient(data, model, split)
                 surveys[split] = found = survey(view, split, self._sample)
                 _say(_size(found, len(bad), data.streaming), *found.lines, indent=2)
-                if split in ("val", "test") and "train" in surveys:
+                if split not in ("train", "predict") and "train" in surveys:
                     _say(_shared(found, surveys["train"], view._task().group_field), indent=2)
                 if self._examples:
                     _say(*example_lines(view, split, self._examples), indent=2)

@@ -24,8 +24,9 @@ from relit.runtime.errors import RelitError
 from relit.tasks.handshake import FollowsTrainer
 
 from ..description import describe
+from ..evaluation_sets import refuse_unfit_for_sets
 from ..finished import is_finished
-from ..fitting import refuse_foreign_outputs, require_monitor, scored_splits
+from ..fitting import refuse_foreign_outputs, require_monitor
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,7 @@ def rehearse(
         )
     lightning_state.callbacks(trainer).extend(savers)
     best_checkpoints.refuse_wrong_modes(trainer)
+    refuse_unfit_for_sets(trainer, model, data)
     _check_own_terms(model, data)
 
     loader, accumulate = trainer.train_dataloader, trainer.accumulate_grad_batches
@@ -135,7 +137,7 @@ def _check_folder(
         description["batches"] = {}
     if is_finished(run, description, model, data):
         return True
-    refuse_foreign_outputs(trainer, model, run, scored_splits(trainer, model, data))
+    refuse_foreign_outputs(trainer, model, data, run)
     run.refuse_foreign(run.config, *([run.metrics] if trainer.loggers else []))
     return False
 

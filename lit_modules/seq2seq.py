@@ -17,7 +17,8 @@ from transformers import (
 
 from relit.metrics.text import BLEU, ROUGE, ChrF, ExactMatch
 from relit.models import loading
-from relit.models.generation import checked_settings, generate, length_settings, overridden
+from relit.models.generation import checked_settings, generate, overridden
+from relit.models.length_warnings import warn_of_limit, warn_of_minimum
 from relit.models.loading import Pretrained, TokenizerSource
 from relit.models.packing.decoders import UnpaddedDecoder, UnpaddedEncoderDecoder
 from relit.models.packing.token_losses import ScoredTokens
@@ -165,7 +166,7 @@ class Seq2SeqModule(LanguageModule):
                 "source_truncated": [sources[at].truncated for at in chosen],
                 "seed": [derive(seed, at) for at in chosen],
             }
-            written.update(zip(chosen, self._write(batch, settings), strict=True))
+            written.update(zip(chosen, self._write(batch, settings, None), strict=True))
         self._warn_of_minimum(settings)
         self._warn_of_limit(list(written.values()), settings)
         if cut := sum(source.truncated for source in sources):
@@ -211,9 +212,10 @@ class Seq2SeqModule(LanguageModule):
             self._warn_of_minimum({})
 
     def evaluate_batch(self, batch: Seq2SeqBatch, split: str) -> Evaluated:
-        terms = {}
+        terms, encoded = {}, None
         if "labels" in batch:
-            nll, loss, _ = self(batch).scores(self.label_smoothing)
+            scored = self(batch)
+            encoded, (nll, loss) = scored.encoded, scored.losses(self.label_smoothing)
             terms = {"loss": Term(loss.sum(), len(loss)), "nll": Term(nll.sum(), len(nll))}
         if "prompts" not in batch:  # A foreign loader: there is no text to score against.
             if split == "predict":
@@ -224,13 +226,15 @@ class Seq2SeqModule(LanguageModule):
             terms[f"{side}s_truncated_percent"] = Term(torch.tensor(100 * sum(flags)), len(flags))
         if batch.get("filler") or (self.prediction_loss_only and split != "predict"):
             return Evaluated(terms)
-        outputs = self._write(batch, {})
+        outputs = self._write(batch, {}, encoded)
         if split != "predict":
             for output, references in zip(outputs, batch["references"], strict=True):
                 output["references"] = list(references)
         return Evaluated(terms, outputs)
 
-    def _write(self, batch: Mapping[str, Any], settings: Mapping[str, Any]) -> list[dict[str, Any]]:
+    def _write(
+        self, batch: Mapping[str, Any], settings: Mapping[str, Any], encoded: list[Any] | None
+    ) -> list[dict[str, Any]]:
         """The lines of predictions.jsonl. A blank source gets a blank prediction."""
         outputs = [
             {"prediction": "", "source": source, "source_truncated": cut, "hit_limit": False}
@@ -245,6 +249,7 @@ class Seq2SeqModule(LanguageModule):
             seeds=[batch["seed"][row] for row in rows],
             tokenizer=self.tokenizer,
             defaults={"max_new_tokens": self._format.max_target_length},
+            encoded=encoded and [encoded[row] for row in rows],
         )
         for row, (ids, hit_limit) in zip(rows, results, strict=True):
             # Not every tokenizer counts its language codes as special.
@@ -280,33 +285,12 @@ class Seq2SeqModule(LanguageModule):
         return Summary(means, files)
 
     def _warn_of_minimum(self, settings: Mapping[str, Any]) -> None:
-        """A summariser's own minimum length can exceed every target, and then pads with noise."""
-        if not hasattr(self.model, "generate"):
-            return
-        lengths = length_settings(self.model, overridden(self.generation, settings))
-        least, setting = lengths.get("min", (0, ""))
-        if not self._format.encoder_decoder and "min_length" in setting:
-            least -= self._format.max_source_length  # It counts the prompt too.
-        most, limit = min(self._target_limit(), lengths.get("max", self._target_limit()))
-        if least >= most:
-            log.warning(
-                f"{setting} keeps every output from ending within {limit}; "
-                "to let outputs end, set generation: {min_length: 0}"
-            )
+        lengths = self._format.max_source_length, self._format.max_target_length
+        warn_of_minimum(self.model, overridden(self.generation, settings), *lengths)
 
     def _warn_of_limit(self, outputs: list[dict[str, Any]], settings: Mapping[str, Any]) -> None:
-        if count := sum(output["hit_limit"] for output in outputs):
-            lengths = length_settings(self.model, overridden(self.generation, settings))
-            limit = lengths.get("max", self._target_limit())[1]
-            minimum = f", and none may end before {lengths['min'][1]}" if "min" in lengths else ""
-            log.warning(
-                f"{count:,} of {len(outputs):,} outputs were stopped at the length limit, which is "
-                f"{limit}{minimum}; `generation` can change that"
-            )
-
-    def _target_limit(self) -> tuple[int, str]:
-        limit = self._format.max_target_length
-        return limit, f"max_target_length {limit}"
+        settings, hits = overridden(self.generation, settings), [o["hit_limit"] for o in outputs]
+        warn_of_limit(self.model, settings, self._format.max_target_length, hits)
 
 
 def _build(source: str | PretrainedConfig) -> nn.Module:

@@ -11,17 +11,20 @@ import inspect
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import nn
-from transformers import GenerationConfig
+from transformers import GenerationConfig, GenerationMixin, StopStringCriteria
+from transformers.utils import ModelOutput
 
+from relit.models.decoding import can_decode, decode
 from relit.models.loading import max_positions
 from relit.models.rotary import RotaryScaling
 from relit.models.routing import without_router_loss
-from relit.models.sampling import seeded_rows
+from relit.models.sampling import row_generators, seeded_multinomial
 from relit.runtime.errors import RelitError
 
 DEFAULT_MAX_NEW_TOKENS = 256
@@ -29,7 +32,7 @@ DEFAULT_MAX_NEW_TOKENS = 256
 _INHERITED_MAX_LENGTH = 20
 # Arguments of `generate` that a GenerationConfig does not hold.
 _CALL_ONLY = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
-_LENGTHS = (("max_length", "max_new_tokens"), ("min_length", "min_new_tokens"))
+LENGTHS = (("max_length", "max_new_tokens"), ("min_length", "min_new_tokens"))
 _FIXED = {"num_return_sequences": 1, "return_dict_in_generate": False}
 # With these, transformers would take padding for text. By the value that turns each off:
 _READ_THE_SOURCE = {"encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1.0}
@@ -71,7 +74,7 @@ def checked_settings(settings: Mapping[str, Any] | None) -> dict[str, Any]:
 
 def overridden(settings: Mapping[str, Any], by: Mapping[str, Any]) -> dict[str, Any]:
     """`settings | by`, where either way to state a length in `by` replaces both ways."""
-    replaced = {name: None for pair in _LENGTHS if set(pair) & set(by) for name in pair}
+    replaced = {name: None for pair in LENGTHS if set(pair) & set(by) for name in pair}
     return {**settings, **replaced, **by}
 
 
@@ -83,6 +86,7 @@ def generate(
     seeds: Sequence[int] | None = None,
     tokenizer: Any = None,
     defaults: Mapping[str, Any] | None = None,
+    encoded: Sequence[ModelOutput] | None = None,
 ) -> list[Generated]:
     """Continue one batch of prompts, or for an encoder-decoder answer one batch of sources.
 
@@ -95,11 +99,14 @@ def generate(
         seeds: One for each prompt, which alone decides its sampling; 0, 1, ... by default.
         tokenizer: Needed for `stop_strings`, and gives the end token if the model names none.
         defaults: Used where neither `settings` nor the model has a value.
+        encoded: The encoder's output for each source alone, if it is already known.
     """
     if not all(len(prompt) for prompt in prompts):
         raise RelitError("cannot generate from a prompt with no tokens")
     seeds = range(len(prompts)) if seeds is None else seeds
-    merged = _merged(model, checked_settings(settings), defaults or {}, tokenizer)
+    if encoded and [one["last_hidden_state"].shape[1] for one in encoded] != [*map(len, prompts)]:
+        encoded = None  # A subclass has given the loss other sources than these.
+    merged = merged_settings(model, checked_settings(settings), defaults or {}, tokenizer)
     alone = any(merged.get(name) for name in _UNBATCHED)
     may_pad = _may_pad(model, merged)
     scaling = RotaryScaling.of(model)
@@ -119,9 +126,10 @@ def generate(
             lengths = {"max_new_tokens": most, "min_new_tokens": least or None}
             call = merged | lengths | {"max_length": None, "min_length": None}
             scaling.reset(model)
-            sampling = seeded_rows([seeds[row] for row in rows], model.device)
-            with sampling if call.get("do_sample") else nullcontext():
-                new = _run(model, [prompts[row] for row in rows], call, tokenizer)
+            inputs = _inputs(model, [prompts[row] for row in rows], call["pad_token_id"])
+            if encoded is not None:
+                inputs["encoder_outputs"] = _batched([encoded[row] for row in rows])
+            new = _run(model, inputs, call, [seeds[row] for row in rows], tokenizer)
             for row, ids in zip(rows, new, strict=True):
                 results[row] = _trimmed(ids, call)
     return results
@@ -129,26 +137,16 @@ def generate(
 
 def new_token_settings(model: Any, settings: Mapping[str, Any]) -> dict[str, int]:
     """The `min_new_tokens` and `max_new_tokens` in force, if any, wherever they come from."""
-    merged = _merged(model, settings, {}, None)
+    merged = merged_settings(model, settings, {}, None)
     if merged.get("max_new_tokens") is None and merged.get("max_length") is None:
         merged["max_new_tokens"] = DEFAULT_MAX_NEW_TOKENS
-    return {name: merged[name] for _, name in _LENGTHS if merged.get(name)}
+    return {name: merged[name] for _, name in LENGTHS if merged.get(name)}
 
 
-def length_settings(model: Any, settings: Mapping[str, Any]) -> dict[str, tuple[int, str]]:
-    """Under "min" and "max", any length in force, and a phrase that says whose setting it is."""
-    merged = _merged(model, settings, {}, None)
-    return {
-        name[:3]: (value, f"{'generation' if name in settings else 'the model'}'s {name} {value}")
-        for pair in _LENGTHS
-        for name in pair
-        if (value := merged.get(name))
-    }
-
-
-def _merged(
+def merged_settings(
     model: Any, settings: Mapping[str, Any], defaults: Mapping[str, Any], tokenizer: Any
 ) -> dict[str, Any]:
+    """Every setting in force."""
     if not hasattr(model, "generate"):
         raise RelitError(f"{type(model).__name__} has no `generate` to write text with")
     known = vars(GenerationConfig())
@@ -159,6 +157,8 @@ def _merged(
     }
     if own.get("max_length") == _INHERITED_MAX_LENGTH:
         del own["max_length"]
+    if own.get("cache_implementation") == "hybrid":  # transformers ignores this one in a model too.
+        del own["cache_implementation"]
     merged: dict[str, Any] = {"eos_token_id": getattr(tokenizer, "eos_token_id", None)}
     for layer in (defaults, own, settings):
         merged = overridden(merged, layer)
@@ -191,26 +191,55 @@ def _may_pad(model: Any, settings: Mapping[str, Any]) -> bool:
     return seq2seq or "position_ids" in inspect.signature(model.forward).parameters
 
 
-def _run(
-    model: Any, prompts: list[Sequence[int]], settings: dict[str, Any], tokenizer: Any
-) -> list[list[int]]:
+def _inputs(model: Any, prompts: list[Sequence[int]], pad_id: int) -> dict[str, Any]:
+    """Sources are padded on the right, and prompts on the left."""
     seq2seq = model.config.is_encoder_decoder
     width = max(map(len, prompts))
-    ids = torch.full((len(prompts), width), settings["pad_token_id"], dtype=torch.long)
+    ids = torch.full((len(prompts), width), pad_id, dtype=torch.long)
     mask = torch.zeros_like(ids)
     for row, prompt in enumerate(prompts):
         real = slice(len(prompt)) if seq2seq else slice(width - len(prompt), width)
         ids[row, real], mask[row, real] = torch.as_tensor(prompt), 1
-    if settings.get("stop_strings") or settings.get("token_healing"):
-        settings = settings | {"tokenizer": tokenizer}
+    return {"input_ids": ids.to(model.device), "attention_mask": mask.to(model.device)}
+
+
+def _batched(encoded: list[ModelOutput]) -> ModelOutput:
+    states = [output["last_hidden_state"][0] for output in encoded]  # Each [length, width].
+    return type(encoded[0])(last_hidden_state=nn.utils.rnn.pad_sequence(states, batch_first=True))
+
+
+def _run(
+    model: Any, inputs: dict[str, Any], settings: dict[str, Any], seeds: list[int], tokenizer: Any
+) -> list[list[int]]:
+    generators = row_generators(seeds, model.device) if settings.get("do_sample") else []
     try:
-        sequences = model.generate(
-            input_ids=ids.to(model.device), attention_mask=mask.to(model.device), **settings
-        )
+        if can_decode(model, settings):
+            loop = partial(decode, generators)
+            sequences = model.generate(
+                **inputs, **_ruled(settings, tokenizer), custom_generate=loop
+            )
+        else:
+            if settings.get("stop_strings") or settings.get("token_healing"):
+                settings = settings | {"tokenizer": tokenizer}
+            if isinstance(model, GenerationMixin):
+                # Ranks write different texts, and must not wait for each other at each token.
+                settings = settings | {"synced_gpus": False}
+            with seeded_multinomial(generators) if generators else nullcontext():
+                sequences = model.generate(**inputs, **settings)
     except (TypeError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise RelitError(f"generation failed; check its settings: {cause}") from error
-    return sequences[:, 1 if seq2seq else width :].tolist()
+    start = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
+    return sequences[:, start:].tolist()
+
+
+def _ruled(settings: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
+    """With `stop_strings` as a stopping rule: given a loop, `generate` forgets the tokenizer."""
+    if settings.get("stop_strings") is None or tokenizer is None:
+        return settings
+    rule = StopStringCriteria(tokenizer, settings["stop_strings"])
+    rules = [*(settings.get("stopping_criteria") or ()), rule]
+    return settings | {"stop_strings": None, "stopping_criteria": rules}
 
 
 def _trimmed(ids: list[int], settings: Mapping[str, Any]) -> Generated:

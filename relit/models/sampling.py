@@ -13,20 +13,23 @@ from relit.runtime.seeds import derive
 _replacing = threading.RLock()
 
 
+def row_generators(seeds: Sequence[int], device: torch.device) -> list[torch.Generator]:
+    return [torch.Generator(device).manual_seed(derive(int(seed))) for seed in seeds]
+
+
 @contextmanager
-def seeded_rows(seeds: Sequence[int], device: torch.device) -> Iterator[None]:
+def seeded_multinomial(generators: Sequence[torch.Generator]) -> Iterator[None]:
     """Give each row of this thread's `torch.multinomial` calls a generator of its own.
 
-    `generate` takes no generator, and runs a user's logits processors before top-k and top-p, so
-    the draw itself is the one place that serves every kind of sampling, beams included. The
-    function is replaced because a `TorchFunctionMode` would slow every other call to torch.
+    This is for the loops that remain transformers' own, such as sampling with beams. They take no
+    generator, and run a user's logits processors before top-k and top-p, so the draw is the one
+    place to step in. It is replaced because a `TorchFunctionMode` would slow every call to torch.
     """
-    generators = [torch.Generator(device).manual_seed(derive(int(seed))) for seed in seeds]
     owner = threading.get_ident()
 
     def multinomial(*args: Any, **kwargs: Any) -> Tensor:
         if threading.get_ident() == owner:
-            return _draw(generators, *args, **kwargs)
+            return draw(generators, *args, **kwargs)
         return stock(*args, **kwargs)
 
     with _replacing:
@@ -37,7 +40,8 @@ def seeded_rows(seeds: Sequence[int], device: torch.device) -> Iterator[None]:
             torch.multinomial = stock
 
 
-def _draw(generators: list[torch.Generator], probabilities: Tensor, num_samples: int) -> Tensor:
+def draw(generators: Sequence[torch.Generator], probabilities: Tensor, num_samples: int) -> Tensor:
+    """`torch.multinomial`, with a generator for each row."""
     # An exponential race, which a rounding difference between batches almost never changes.
     times = torch.empty(probabilities.shape, dtype=torch.float32, device=probabilities.device)
     for row, generator in zip(times.view(len(generators), -1).unbind(), generators, strict=True):

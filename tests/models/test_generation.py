@@ -7,7 +7,6 @@ import torch
 
 from relit import RelitError
 from relit.models.generation import DEFAULT_MAX_NEW_TOKENS, checked_settings, generate
-from relit.models.sampling import seeded_rows
 from relit.runtime.seeds import derive
 from tests.support.tiny_seq2seq import END, SHAPES, alone, network
 
@@ -79,8 +78,9 @@ def test_sampling_leaves_torch_as_it_was_for_other_threads_and_after_an_error():
         raise KeyError(drawn.tolist())
 
     stock = torch.multinomial
+    settings = {"do_sample": True, "num_beams": 2, "logits_processor": [draw_elsewhere]}
     with pytest.raises(KeyError, match="0, 0, 0"):
-        generate(network("gpt2"), [[4]], {"do_sample": True, "logits_processor": [draw_elsewhere]})
+        generate(network("gpt2"), [[4]], settings)
     assert torch.multinomial is stock
 
 
@@ -156,6 +156,9 @@ def test_a_network_that_cannot_generate_is_named():
         generate(torch.nn.Linear(1, 1), [[4]])
 
 
-def test_sampling_from_nan_is_an_error():
-    with seeded_rows([0], torch.device("cpu")), pytest.raises(RuntimeError, match="are NaN"):
-        torch.multinomial(torch.tensor([[0.5, torch.nan, 0.5]]), 1)
+@pytest.mark.parametrize("beams", [1, 2])
+def test_sampling_from_nan_is_an_error(beams):
+    settings = {"do_sample": True, "num_beams": beams}
+    settings["logits_processor"] = [lambda _, scores: scores * torch.nan]
+    with pytest.raises(RuntimeError, match="are NaN"):
+        generate(network("gpt2"), [[4]], settings)

@@ -12,12 +12,16 @@ and the "relit" logger says so. Between calls the model is unchanged, so `genera
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 
 from relit import RelitError
 from relit.models.packing.layout import PaddedRows, to_device
@@ -154,6 +158,34 @@ class UnpaddedDecoder(_UnpaddedLanguageModel):
         return self.model(input_ids=rows.ids, **options)
 
 
+@dataclass
+class _KeptSources(PaddedRows):
+    """Sources that note the encoder's output, in whatever sub-batches they are run.
+
+    Attributes:
+        examples: Each row's place in the whole batch.
+        encoded: By that place, the encoder's output for that source alone. Sub-batches share it.
+    """
+
+    examples: list[int]
+    encoded: dict[int, ModelOutput]
+
+    def select(self, examples: list[int]) -> "_KeptSources":
+        rows, places = super().select(examples), [self.examples[at] for at in examples]
+        return _KeptSources(rows.tensors, rows.lengths, places, self.encoded)
+
+    def keep(self, output: Any, packed: bool) -> None:
+        if not isinstance(output, ModelOutput) or "last_hidden_state" not in output:
+            return
+        states = output["last_hidden_state"]
+        # Some encoders give fewer states than tokens.
+        if states.shape[:2] == ((1, self.layout.total) if packed else self.ids.shape):
+            rows = states[0].split(self.lengths) if packed else states.unbind()
+            for example, length, row in zip(self.examples, self.lengths, rows, strict=True):
+                # Its own type, as a mixture of experts asks it for its router's logits.
+                self.encoded[example] = type(output)(last_hidden_state=row[None, :length])
+
+
 class UnpaddedEncoderDecoder(_UnpaddedLanguageModel):
     """Teacher forcing of an encoder-decoder, such as T5 or BART.
 
@@ -192,8 +224,14 @@ class UnpaddedEncoderDecoder(_UnpaddedLanguageModel):
         labels = target_ids[:, : layout.longest].long().masked_fill(~layout.mask, -100)
         source = PaddedRows({"input_ids": source_ids}, source_lengths)
         target = PaddedRows({"input_ids": self._decoder_inputs(labels)}, target_lengths)
+        examples = list(range(len(source_lengths)))
+        kept: dict[int, ModelOutput] = {}
+        if not self.model.training and not torch.is_grad_enabled():  # Generation may follow.
+            source = _KeptSources(source.tensors, source_lengths, examples, kept)
         (hidden,) = self._run([source, target])
-        return ScoredTokens(hidden, layout.pack(labels), list(target_lengths), self.head)
+        encoded = [kept[at] for at in examples] if len(kept) == len(examples) else None
+        targets, counts = layout.pack(labels), list(target_lengths)
+        return ScoredTokens(hidden, targets, counts, self.head, encoded=encoded)
 
     def _decoder_inputs(self, labels: Tensor) -> Tensor:
         model: Any = self.model
@@ -214,6 +252,8 @@ class UnpaddedEncoderDecoder(_UnpaddedLanguageModel):
         # Two calls, so that each attention layer knows which row its queries are from.
         with packing_mode(encoder := model.get_encoder(), source.layout):
             encoded = encoder(**source.packed())
+        if isinstance(source, _KeptSources):
+            source.keep(encoded, packed=True)
         with packing_mode(model, target.layout, source.layout):
             ids = target.packed()["input_ids"]
             return model(encoder_outputs=encoded, decoder_input_ids=ids, use_cache=False)
@@ -225,4 +265,10 @@ class UnpaddedEncoderDecoder(_UnpaddedLanguageModel):
             decoder_attention_mask=target.layout.mask.long(),
             use_cache=False,
         )
-        return self.model(input_ids=source.ids, decoder_input_ids=target.ids, **options)
+        with ExitStack() as hooks:
+            if isinstance(source, _KeptSources) and isinstance(self.model, PreTrainedModel):
+                hook = self.model.get_encoder().register_forward_hook(
+                    lambda _, __, output: source.keep(output, packed=False)
+                )
+                hooks.enter_context(hook)
+            return self.model(input_ids=source.ids, decoder_input_ids=target.ids, **options)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
+from transformers.utils import ModelOutput
 
 from relit.models.cpu.kernels import add_product, linear
 from relit.models.packing.attention import compute_dtype
@@ -46,6 +47,7 @@ class ScoredTokens:
         head: None for a model whose head cannot run apart from it; `hidden` is then its logits.
         router: For a mixture of experts that asks for its auxiliary loss.
         router_logits: The input of `router.loss`: [all real tokens, layers, experts].
+        encoded: In evaluation, an encoder's output for each source, for generation to go on from.
     """
 
     hidden: Tensor
@@ -54,6 +56,7 @@ class ScoredTokens:
     head: VocabularyHead | None
     router: Router | None = None
     router_logits: Tensor | None = None
+    encoded: list[ModelOutput] | None = None
 
     def loss(self, label_smoothing: float = 0.0) -> Tensor:
         """Cross-entropy summed over the tokens: a float32 scalar. Divide by `sum(counts)`.
@@ -82,6 +85,16 @@ class ScoredTokens:
         """What evaluation needs of each token, without gradients."""
         parts = [self._score_chunk(*chunk, label_smoothing) for chunk in self._chunks()]
         return TokenScores(*(torch.cat(values) for values in zip(*parts, strict=True)))
+
+    @torch.no_grad()
+    def losses(self, label_smoothing: float = 0.0) -> tuple[Tensor, Tensor]:
+        """The `nll` and `loss` of `scores`, without the passes over the logits that ranks take."""
+        nll, loss = [], []
+        for hidden, targets in self._chunks():
+            log_probs = self._logits(hidden).log_softmax(dim=1)
+            nll.append(_token_losses(log_probs, targets, 0.0))
+            loss.append(_token_losses(log_probs, targets, label_smoothing))
+        return _joined(nll), _joined(loss)
 
     @torch.no_grad()
     def choices(self) -> Tensor:

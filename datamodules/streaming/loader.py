@@ -27,6 +27,7 @@ class StreamLoader(SplitLoader):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Name the shards behind a changed manifest."""
+        super().load_state_dict(state)
         now = self._identity
         validation = [(state.get(key), now[key]) for key in now if split_of(key) == "val"]
         changes = [

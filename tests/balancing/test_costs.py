@@ -5,6 +5,7 @@ import pickle
 import random
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 
 import datasets
@@ -12,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from relit import RelitError
 from relit.datamodules import CausalLMDataModule, TaskDataModule
 from relit.datamodules.pipeline.costs import example_costs, row_sizes
 from relit.datamodules.streaming import shard_formats
@@ -186,3 +188,23 @@ def test_a_mixture_is_balanced_and_resumes_anywhere_with_the_same_micro_batches(
         loader = following(data.train_dataloader(), step=step, module=module)
         firsts = on_ranks(RANKS, lambda loader=loader: next(iter(loader))["index"])
         assert firsts == [batches[step]["index"] for batches in ours]
+
+
+@pytest.mark.parametrize("streaming", [False, True], ids=["loaded", "streamed"])
+def test_errors_name_the_examples_of_a_balanced_step(streaming, tmp_path):
+    class Picky(Texts):
+        def transform_example(self, example, rng, split):
+            if example["id"] == refused:
+                raise RelitError("it is refused")
+            return example
+
+    path, module, refused = write(tmp_path / "rows.jsonl", records(70)), tiny.module(), None
+    data = Picky(path, batch_size=2, streaming=streaming, shard_cache_dir=tmp_path / "shards")
+    loader = following(data.train_dataloader(), accumulate=3, module=module)
+    # A diverged step is named by its rows, and the last one here is short.
+    for step, ids in enumerate(steps(epoch(data, module, 3), "id", 3)):
+        named, *_ = on_ranks(RANKS, partial(loader._name_examples, 0, 3 * step, 3 * step + 3))
+        assert sorted(100 + int(name.split()[0]) for name in named) == ids
+    refused = 141
+    with pytest.raises(RelitError, match=r"rows\.jsonl, line 42: it is refused"):
+        epoch(data, module, 3)

@@ -3,6 +3,7 @@
 import json
 import shutil
 import tarfile
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -68,6 +69,31 @@ def test_a_stopped_run_resumes_to_the_released_results(task, caplog):
     assert contents("run").keys() - {Path("curves.png")} >= {
         name for name in contents("finished") if name.name != "curves.png"
     }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["causal", "stream"], indirect=True)
+def test_a_released_run_is_never_balanced_but_a_new_one_is(task, monkeypatch):
+    def trained(*options):
+        seen = []
+        monkeypatch.setattr(
+            lit_modules.CausalLMModule,
+            "on_train_batch_start",
+            lambda module, batch, number: seen.append(batch["index"]),
+        )
+        command("fit", *options)
+        return seen
+
+    shutil.copytree("stopped", "run")
+    whole = [*chain(*trained("--trainer.max_epochs=4"))]
+    shutil.rmtree("run")
+    Path("stopped").rename("run")
+    halved = ["--data.batch_size=2", "--trainer.accumulate_grad_batches=2"]
+    # The second resume is from a checkpoint of today's, and makes a new loader for its epoch.
+    again = ["--trainer.max_epochs=4", "--trainer.reload_dataloaders_every_n_epochs=1"]
+    assert [*chain(*trained(*halved), *trained(*halved, *again))] == whole
+    new = [*chain(*trained(*halved, *again, "--start_over"))][-len(whole) :]
+    assert new != whole and sorted(new) == sorted(whole)
 
 
 @pytest.mark.slow

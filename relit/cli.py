@@ -1,7 +1,6 @@
 """The LightningCLI behind `relit fit`, `validate`, `test` and `predict`."""
 
 import sys
-from argparse import ArgumentError
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal
@@ -16,7 +15,6 @@ from relit import workflow
 from relit.callbacks.resume.own_files import refuse_foreign_predictions
 from relit.commands.folders import expand_folders, expanded
 from relit.lit_modules.base import BaseModule
-from relit.metrics.directions import best_mode
 from relit.run import checkpoints, revisions, starting_over
 from relit.run.directory import RunDirectory
 from relit.run.weights import exported_checkpoint, load_weights, newest_checkpoint
@@ -24,6 +22,8 @@ from relit.runtime import atomic
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
 from relit.workflow.equipment import equip, trainer_options, watching_the_build
+from relit.workflow.options.parser import Parser
+from relit.workflow.options.splits import let_later_splits_win
 from relit.workflow.other_evaluations import results_folder
 from relit.workflow.results import report
 from relit.workflow.saved_config import SavedConfig
@@ -39,39 +39,6 @@ class _MatmulPrecision(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         torch.set_float32_matmul_precision(self._precision)
-
-
-class _Parser(LightningArgumentParser):
-    """Says which of several configs cannot be read."""
-
-    def _parse_common(self, cfg: Any, *args: Any, **kwargs: Any) -> Any:
-        # Only here can a `mode` that was left out be told from one that defaults have filled in.
-        if kwargs.get("defaults"):
-            _add_known_modes(cfg.get("trainer.callbacks"))
-        return super()._parse_common(cfg, *args, **kwargs)
-
-    def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return super().parse_path(path, *args, **kwargs)
-        except UnicodeDecodeError as error:
-            line = error.object.count(b"\n", 0, error.start) + 1
-            raise RelitError(
-                f"{path}, line {line}: byte 0x{error.object[error.start]:02x} cannot be read; "
-                "save the file as UTF-8"
-            ) from error
-        except ArgumentError as error:
-            if str(error).startswith("Unexpected config"):
-                error.message = f"{path}: holds no options, such as model: or data:"
-            error.message = error.message.replace('"<unicode string>"', str(path))
-            raise
-
-
-def _add_known_modes(callbacks: Any) -> None:
-    for callback in callbacks if isinstance(callbacks, list) else filter(None, [callbacks]):
-        if str(callback.get("class_path")).endswith((".ModelCheckpoint", ".EarlyStopping")):
-            options = callback.get("init_args") or {}
-            if options.get("mode") is None and (mode := best_mode(options.get("monitor") or "")):
-                options["mode"] = mode
 
 
 def _make_module(kind: Any, *args: Any, _trained_source: Any = None, **kwargs: Any) -> Any:
@@ -90,7 +57,7 @@ class RelitCLI(LightningCLI):
             trainer_defaults={"default_root_dir": "runs/default"},
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
-            parser_class=_Parser,
+            parser_class=Parser,
             parser_kwargs={"prog": "relit", "exit_on_error": False},
         )
 
@@ -102,6 +69,7 @@ class RelitCLI(LightningCLI):
         return {name: known[name] | fixed for name in in_use}
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        let_later_splits_win(parser)
         parser.add_argument(
             "--load_best",
             type=bool,

@@ -16,7 +16,7 @@ _UNION_NOISE = re.compile(
     "Expected a (path but|NoneType)|Does not validate against|Subtypes:|Errors:|Given value"
 )
 _NO_CLASS = re.compile(
-    r"(?:--(?P<help>[\w.]+)\.help: )?(?:Expected a dot import path string: (?P<short>.*)"
+    r"(?:(?P<help>[\w.]+)\.help: )?(?:Expected a dot import path string: (?P<short>.*)"
     r"|module '(?P<module>[\w.]+)' has no attribute '(?P<name>\w+)')"
 )
 
@@ -67,6 +67,8 @@ def _condensed(message: str) -> str:
         )
         if line and not _UNION_NOISE.match(line):
             reasons.append(line)
+        if "(did you mean " in line:
+            break  # The union's other members are not what was meant.
     text = "; ".join(dict.fromkeys(reasons)).replace(":;", ":")
     return f"{'.'.join(dict.fromkeys(keys))}: {text}" if keys else text
 

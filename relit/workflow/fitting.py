@@ -22,6 +22,7 @@ from .description import describe, seeds_in_words
 from .equipment import equip
 from .evaluation_sets import refuse_unfit_for_sets
 from .finished import is_finished
+from .limits import checking_limits
 from .results import report, training_results
 from .saved_config import SavedConfig
 
@@ -90,7 +91,8 @@ def fit(
                 return atomic.read_json(run.all_results)
             refuse_foreign_outputs(trainer, model, datamodule, run)
         log.info(seeds_in_words(datamodule))
-        trainer.fit(model, datamodule=datamodule, ckpt_path=ckpt_path)
+        with checking_limits(trainer):
+            trainer.fit(model, datamodule=datamodule, ckpt_path=ckpt_path)
         if trainer.is_global_zero:
             run.claim(run.all_results).unlink(missing_ok=True)
         # Spawned ranks hand back their weights, but not what the data decided about the model.

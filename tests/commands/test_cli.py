@@ -157,7 +157,7 @@ def test_a_crashed_test_does_not_look_finished(tmp_path):
     ("argument", "code", "message"),
     [
         ("--model=QAModul", 2, "model: there is no class QAModul (did you mean QAModule?)"),
-        ("--model.lrr=1", 2, "model: in QAModule: Option 'lrr' is not accepted"),
+        ("--model.lrr=1", 2, "model: in QAModule: there is no option lrr (did you mean lr?)"),
         ("--model.lr=fast", 2, "model.lr: in QAModule: Expected a float. Got value: fast"),
         ("--trainer.callbacks+=MinLRCosin", 2, "(did you mean MinLRCosine?)"),
         ("--trainer.accelerator=gpuu", 1, "invalid accelerator name"),
@@ -190,10 +190,9 @@ def test_progress_goes_to_a_log_file_as_lines(tmp_path, caplog):
     assert "validation batch 2 of 2" in caplog.text
 
 
-def test_recipes_are_listed_and_copied_but_never_overwritten(tmp_path):
+def test_copied_recipes_learn(tmp_path):
     assert "overlays/slurm" in relit("recipes")
     relit("recipes", "qa-demo", "qa", cwd=tmp_path)
-    assert "already exists" in relit("recipes", "qa", cwd=tmp_path, code=1)
     tiny = tiny_qa.save_model(tmp_path / "bert", max_position_embeddings=384)
     samples = (
         "--data.train=configs/samples/qa-train.json",

@@ -13,7 +13,6 @@ import pytest
 from PIL import Image
 
 from relit import RelitError
-from relit.cli import _Parser
 from relit.datamodules import CausalLMDataModule, QADataModule, Seq2SeqDataModule
 from relit.datamodules.pixels.label_sets import choose_labels
 from relit.datamodules.pixels.stored_images import stored_image
@@ -22,6 +21,7 @@ from relit.datamodules.sources.mds_cells import decoder
 from relit.lit_modules.core.samples import log_samples
 from relit.runtime.atomic import write_json
 from relit.tasks.photos import open_image
+from relit.workflow.options.parser import Parser
 from tests.support import tiny_causal, tiny_qa, tiny_seq2seq
 from tests.support.streams import stream
 
@@ -142,7 +142,7 @@ def test_a_line_separator_does_not_split_a_written_sample():
 
 def parsed_config(content):
     Path("a.yaml").write_bytes(content)
-    parser = _Parser(exit_on_error=False)
+    parser = Parser(exit_on_error=False)
     parser.add_argument("--config", action="config")
     parser.add_argument("--prefix", type=str)
     return parser.parse_args(["--config", "a.yaml"]).prefix

@@ -1,7 +1,6 @@
 """The command line of `relit check`, and its report."""
 
 import argparse
-import difflib
 import math
 import os
 import re
@@ -22,6 +21,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.nn.parameter import is_lazy
 
 from relit.cli import RelitCLI
+from relit.commands.suggestions import did_you_mean
 from relit.datamodules import BaseDataModule
 from relit.datamodules.core.survey import Survey, lenient, refuse_bad_sources, survey
 from relit.datamodules.pipeline.description import SPLITS
@@ -229,8 +229,7 @@ def _refuse_unknown_hardware(trainer: Any) -> None:
     names = {"accelerator": {*AcceleratorRegistry, "gpu"}, "strategy": {*StrategyRegistry}}
     for option, known in names.items():
         if isinstance(given := trainer[option], str) and given not in {*known, "auto"}:
-            close = difflib.get_close_matches(given, sorted(known), n=1)
-            hint = f"; did you mean {close[0]}?" if close else ""
+            hint = did_you_mean(given, sorted(known))
             raise RelitError(f"trainer: there is no {option} {given!r}{hint}")
     if trainer.devices in (0, "0", []):
         raise RelitError(f"trainer: devices must name at least one, not {trainer.devices!r}")

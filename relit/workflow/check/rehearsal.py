@@ -27,6 +27,7 @@ from ..description import describe
 from ..evaluation_sets import refuse_unfit_for_sets
 from ..finished import is_finished
 from ..fitting import refuse_foreign_outputs, require_monitor
+from ..limits import checking_limits, refuse_long_interval
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,8 @@ def rehearse(
     savers = [one for one in callbacks if isinstance(one, Requeue | Checkpoint)]
     callbacks[:] = [*(one for one in callbacks if one not in savers), stop]
     try:
-        trainer.fit(model, datamodule=data)
+        with checking_limits(trainer):
+            trainer.fit(model, datamodule=data)
     except _Ready:
         pass
     else:
@@ -99,6 +101,8 @@ def rehearse(
     _check_own_terms(model, data)
 
     loader, accumulate = trainer.train_dataloader, trainer.accumulate_grad_batches
+    if math.isfinite(trainer.num_training_batches):  # Each rank has a share of a user's loader.
+        refuse_long_interval(trainer, math.ceil(trainer.num_training_batches / unshared))
     settings = {"optimizer": stop.optimizer}
     if unshared == 1:
         settings["data"] = run_settings.data_settings(trainer)

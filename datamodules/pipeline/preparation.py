@@ -163,16 +163,16 @@ class Preparation:
             return {"train": whole}
         if group_field is None:
             unit, count = "records", len(whole.dataset)
-            subsets = split_subsets(whole.dataset, fractions, options.seed)
-            rows = split_indices(count, fractions, options.seed)
+            subsets = split_subsets(whole.dataset, fractions, options.split_seed)
+            rows = split_indices(count, fractions, options.split_seed)
         else:
             groups, group_of = np.unique(whole.dataset.data["group"], return_inverse=True)
             unit, count = f"different values of {group_field!r}", len(groups)
-            chosen = split_indices(count, fractions, options.seed)
+            chosen = split_indices(count, fractions, options.split_seed)
             rows = [np.flatnonzero(np.isin(group_of, some)) for some in chosen]
             subsets = list(map(whole.dataset.select, rows))
         identity = whole.identity | {
-            "seed": options.seed,
+            "seed": options.split_seed,
             "val_fraction": options.val_fraction,
             "test_fraction": options.test_fraction,
         }

@@ -149,7 +149,7 @@ class StreamPreparation(Preparation):
         options = self.options
         fractions = [options.val_fraction, options.test_fraction]
         if self.task.group_field is None or not any(fractions):
-            return splits.by_position(shards, fractions, options.seed)
+            return splits.by_position(shards, fractions, options.split_seed)
         progress = Progress("splitting the train stream: record", sum(s.rows for s in shards))
         with interruptible(self._cache.signalled, progress):
             sides = [self._sides(shard, fractions, progress) for shard in shards]
@@ -157,7 +157,7 @@ class StreamPreparation(Preparation):
 
     def _sides(self, shard: Shard, fractions: list[float], progress: Progress) -> Path:
         """Read a shard once to see which group, and so which split, each record belongs to."""
-        task, seed = self.task, self.options.seed
+        task, seed = self.task, self.options.split_seed
         path = self._remembered / f"{self._key(shard.key, fractions)}.sides"
         if not (path.exists() and path.stat().st_size == shard.rows):
             records = scan(Share(shard, shard.rows), self._naming("train"), self._shard_cache)
@@ -195,7 +195,7 @@ class StreamPreparation(Preparation):
     def _key(self, *what: Any) -> str:
         options, task = self.options, self.task
         reading = [options.columns, options.quoting, task.parse_settings()]
-        return digest([task.name, task.code_key, options.seed, versions.plain(reading), what])
+        return digest([task.name, task.code_key, options.split_seed, versions.plain(reading), what])
 
     def _watched(self, outcomes: Iterator[Outcome], progress: Progress) -> Iterator[Outcome]:
         for outcome in progress.over(outcomes):

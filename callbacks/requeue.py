@@ -268,8 +268,7 @@ class Requeue(Callback):
     def _record_failure(self, trainer: Trainer, error: BaseException) -> None:
         # A start that is refused leaves the run as it was.
         if self._has_trained and isinstance(error, Exception):
-            kind = "" if isinstance(error, RelitError) else f"{type(error).__name__}: "
-            failure.record(RunDirectory(trainer.default_root_dir), f"{kind}{error}")
+            failure.record(RunDirectory(trainer.default_root_dir), failure.in_words(error))
 
     def _watch(self, trainer: Trainer) -> None:
         if trainer.state.status == "running":  # Otherwise no teardown would end the watch.

@@ -1,5 +1,6 @@
 """The `relit` command. It imports torch only once signals are held and a command needs it."""
 
+import os
 import sys
 from argparse import ArgumentError
 from importlib import import_module
@@ -19,7 +20,9 @@ usage: relit COMMAND [options]        relit COMMAND --help lists the options
   test      score the test data
   predict   write predictions for data without labels
   export    write a run's or a checkpoint's weights as a folder for from_pretrained
-  status    show a run's step, restarts and latest metrics
+  sweep     fit a grid of settings and seeds, in turn or as a SLURM job array
+  status    show the state of runs, or one run's step, restarts and latest metrics
+  compare   make a table of runs, with means over seeds and the best marked
   recipes   list the shipped configs, notebooks and examples, or copy some out to edit
   render    draw a text as a pixel model sees it
 
@@ -27,6 +30,7 @@ example: relit recipes qa-demo && relit fit --config configs/qa-demo.yaml"""
 _TRAINER_COMMANDS = ("fit", "validate", "test", "predict")
 _OTHER_COMMANDS = {
     "status": "relit.commands.status",
+    "compare": "relit.commands.compare",
     "recipes": "relit.commands.recipes",
     "export": "relit.workflow.exporting",
     "render": "relit.commands.render",
@@ -54,12 +58,19 @@ def main() -> None:
         elif command in _TRAINER_COMMANDS:
             hold_signals()
             _prepare_for_a_config()
-            _imported("relit.cli").RelitCLI()
+            with import_module("relit.experiments.points").standing_for_its_config(sys.argv):
+                _imported("relit.cli").RelitCLI()
+        elif command == "sweep":
+            if not any(argument.startswith("--slurm") for argument in sys.argv):
+                hold_signals()
+            environment = dict(os.environ)
+            _prepare_for_a_config()
+            _imported("relit.workflow.sweeping").main(sys.argv[2:], environment)
         elif command == "check":
             _prepare_for_a_config()
             _imported("relit.workflow.check.command").main(sys.argv[2:])
         else:
-            hint = did_you_mean(command, [*_TRAINER_COMMANDS, *_OTHER_COMMANDS, "check"])
+            hint = did_you_mean(command, [*_TRAINER_COMMANDS, *_OTHER_COMMANDS, "check", "sweep"])
             raise RelitError(f"there is no command {command!r}{hint}; see relit --help")
     except KeyboardInterrupt:
         sys.exit(130)

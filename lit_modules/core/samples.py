@@ -1,7 +1,5 @@
 """A table of a few generated texts, for reading while a run goes on."""
 
-import html
-import re
 from collections.abc import Mapping, Sequence
 
 from lightning import Trainer
@@ -9,10 +7,8 @@ from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 
 from relit.run.directory import RunDirectory
 from relit.runtime import atomic
+from relit.runtime.literal import in_markdown
 from relit.tasks.named_sets import prefix_of
-
-# Control characters, and the marks that would turn the rest of a row from right to left.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def log_samples(trainer: Trainer, split: str, rows: Sequence[Mapping[str, str]]) -> None:
@@ -20,7 +16,7 @@ def log_samples(trainer: Trainer, split: str, rows: Sequence[Mapping[str, str]])
     if not rows or not trainer.is_global_zero or trainer.sanity_checking or trainer.fast_dev_run:  # type: ignore[attr-defined]
         return
     columns, cells = list(rows[0]), [list(row.values()) for row in rows]
-    lines = [columns, ["---"] * len(columns), *([_literal(c) for c in row] for row in cells)]
+    lines = [columns, ["---"] * len(columns), *([in_markdown(c) for c in row] for row in cells)]
     table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
     run = RunDirectory(trainer.default_root_dir)
     name = getattr(trainer.lightning_module, "current_set", "")
@@ -31,11 +27,3 @@ def log_samples(trainer: Trainer, split: str, rows: Sequence[Mapping[str, str]])
             logger.log_text(title, columns, cells, step=trainer.global_step)
         elif isinstance(logger, TensorBoardLogger):
             logger.experiment.add_text(title, table, trainer.global_step)
-
-
-def _literal(text: str) -> str:
-    """A cell that shows as `text`: never as Markdown or HTML, nor as a command to a terminal."""
-    special = r"[\\`*_\[\]|~$\u2028\u2029]"
-    escaped = re.sub(special, lambda m: f"&#{ord(m[0])};", html.escape(text, quote=False))
-    one_line = re.sub(r"\r\n?|\n", "<br>", escaped)
-    return _CONTROLS.sub(lambda m: m[0].encode("unicode_escape").decode(), one_line)

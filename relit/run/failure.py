@@ -5,6 +5,7 @@ from pathlib import Path
 
 from relit.run.directory import RunDirectory
 from relit.runtime import atomic
+from relit.runtime.errors import RelitError
 
 
 def path(run: RunDirectory) -> Path:
@@ -17,6 +18,10 @@ def record(run: RunDirectory, cause: str) -> None:
         if not path(run).exists():
             line = " ".join(cause.split())
             atomic.write_bytes(path(run), line.encode(errors="backslashreplace"))
+
+
+def in_words(error: BaseException) -> str:
+    return str(error) if isinstance(error, RelitError) else f"{type(error).__name__}: {error}"
 
 
 def cause(run: RunDirectory) -> str | None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 _CLUSTER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
+STOPPING = (*_CLUSTER_SIGNALS, signal.SIGINT)
 
 received: set[int] = set()
 _reported_to: list[int] = []

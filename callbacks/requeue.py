@@ -177,6 +177,8 @@ class Requeue(Callback):
             action = self._agree(self._save_is_due(trainer.global_step))
             if action is not Action.CONTINUE:
                 self._save(trainer, self._fit.mark("step"), action)
+            elif self.asynchronous and self._save_is_due(trainer.global_step, share=0.5):
+                self._fit.saves.prepare()
         self._reseed(trainer, "train", trainer.current_epoch, batch_idx)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -280,6 +282,8 @@ class Requeue(Callback):
     def _leave_if_signalled(self, trainer: Trainer) -> None:
         """For moments at which nothing is unsaved. Runs on all ranks."""
         if (action := self._preemption.agree()) is not Action.CONTINUE:
+            if self._fitting(trainer):
+                self._fit.saves.finish()
             self._preemption.leave(trainer, action)
 
     @property
@@ -290,10 +294,12 @@ class Requeue(Callback):
     def _fitting(self, trainer: Trainer) -> bool:
         return self._resumption is not None and trainer.state.fn == "fit"
 
-    def _save_is_due(self, step: int) -> bool:
+    def _save_is_due(self, step: int, share: float = 1.0) -> bool:
+        """Or whether `share` of the way to the next save is done."""
         steps, minutes = self.every_n_steps, self.every_n_minutes
-        by_steps = steps is not None and step // steps > self._saved_step // steps
-        by_time = minutes is not None and time.monotonic() - self._saved_time >= 60 * minutes
+        by_steps = steps is not None and step >= (self._saved_step // steps + share) * steps
+        waited = time.monotonic() - self._saved_time
+        by_time = minutes is not None and waited >= 60 * minutes * share
         return step > self._saved_step and (by_steps or by_time)
 
     def _agree(self, save_due: bool = False) -> Action:

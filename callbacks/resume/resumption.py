@@ -3,6 +3,7 @@
 import math
 import time
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -190,16 +191,15 @@ class Resumption:
         # Training may have moved on by the time that the checkpoint exists.
         step, seconds, named = trainer.global_step, self.seconds, self._superseded.hold()
         streak_start = self._divergence.streak_start
+        prune = partial(checkpoint_files.prune, self._run.checkpoints, keep, streak_start)
 
-        def afterwards() -> None:
-            if trainer.is_global_zero:
-                checkpoint_files.prune(self._run.checkpoints, keep, streak_start)
+        def record() -> None:
             if streak_start is None:  # Otherwise an earlier checkpoint may still be gone back to.
                 self._superseded.release(named)
             self._write_progress(step, seconds)
 
         try:
-            return self.saves.save(afterwards, in_background)
+            return self.saves.save(record, prune, in_background)
         finally:
             self._pending = None
 

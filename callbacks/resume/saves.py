@@ -1,5 +1,6 @@
 """Saving resume checkpoints, at once or in the background, and what has to wait for each."""
 
+import operator
 from collections.abc import Callable
 from pathlib import Path
 
@@ -19,17 +20,25 @@ class Saves:
     def __init__(self, trainer: Trainer, folder: Path) -> None:
         self._trainer, self._folder = trainer, folder
         self._background = Background(trainer.world_size // trainer.num_nodes)
-        self._afterwards: Callable[[], None] | None = None
+        self._afterwards: tuple[Callable[[], None], Callable[[], None]] | None = None
+        self._is_prepared = False
 
-    def save(self, afterwards: Callable[[], None], in_background: bool) -> Path:
-        """`afterwards` is called once the checkpoint exists, and never from another thread."""
+    def prepare(self) -> None:
+        """Call it some time before the first save in the background, but after a step."""
+        if not self._is_prepared and self._uses_store():
+            self._is_prepared = True
+            states = [list(optimizer.state.values()) for optimizer in self._trainer.optimizers]
+            self._background.prepare([self._trainer.lightning_module.state_dict(), states])
+
+    def save(
+        self, record: Callable[[], None], prune: Callable[[], None], in_background: bool
+    ) -> Path:
+        """Both functions are called once the checkpoint exists, `prune` perhaps in a thread."""
         trainer = self._trainer
         path = checkpoints.resume_path(self._folder, trainer.global_step)
-        # A user's own plugin would not know what to do with it.
-        is_store = isinstance(trainer.strategy.checkpoint_io, AtomicCheckpointIO)
-        background = self._background if in_background and is_store else None
+        background = self._background if in_background and self._uses_store() else None
         trainer.save_checkpoint(path, weights_only=False, storage_options=background)
-        self._afterwards = afterwards
+        self._afterwards, self._is_prepared = (record, prune), True
         if self._background.pending is None:
             self.finish()
         return path
@@ -39,14 +48,12 @@ class Saves:
         if (save := self._background.pending) is not None:
             is_written = self._background.is_written
             if smallest(is_written) if save.is_collective else is_written:
-                self.finish()
+                # Deleting a large file takes a while too.
+                self._finish(self._background.do_meanwhile)
 
     def finish(self) -> None:
         """Wait for a pending save. If it has failed, this raises."""
-        afterwards, self._afterwards = self._afterwards, None
-        self._background.finish()
-        if afterwards is not None:
-            afterwards()
+        self._finish(operator.call)
 
     def close(self, may_wait: bool) -> None:
         """A save is still pending only if the run has failed. The other ranks may then be gone."""
@@ -57,3 +64,16 @@ class Saves:
             log.warning(str(error))
         finally:
             self._background.close()
+
+    def _finish(self, call: Callable[[Callable[[], None]], None]) -> None:
+        afterwards, self._afterwards = self._afterwards, None
+        self._background.finish()
+        if afterwards is not None:
+            record, prune = afterwards
+            record()
+            if self._trainer.is_global_zero:
+                call(prune)
+
+    def _uses_store(self) -> bool:
+        """A user's own plugin would not know what to do with a `Background`."""
+        return isinstance(self._trainer.strategy.checkpoint_io, AtomicCheckpointIO)

@@ -1,15 +1,22 @@
 """Saving in a thread, one checkpoint at a time."""
 
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from functools import partial
 from pathlib import Path
 from threading import Event, Thread
 from typing import Any, Protocol
 
 from relit.run.store import snapshot
+from relit.run.store.sharded import own_share
+from relit.run.store.tensors import is_sharded, tensors_in
 from relit.runtime import memory
 from relit.runtime.log import log
 
 # Training and its loader workers may still grow, and the file system needs its cache.
 _SHARE_OF_FREE_MEMORY = 0.5
+# Room for the small tensors of a checkpoint, such as callbacks keep.
+_SPARE_BYTES = 2**22
 
 
 class Save(Protocol):
@@ -41,64 +48,91 @@ class Background:
         self.pending: Save | None = None
         self._ranks_on_node = ranks_on_node
         self._buffer = snapshot.Buffer()
-        self._written, self._cancelled = Event(), Event()
-        self._outcome: Any = None
+        self._cancelled = Event()
+        self._outcome: Future[Any] = Future()
+        self._chore: Future[Any] | None = None
         self._has_warned = False
 
     @property
     def is_written(self) -> bool:
         """Whether `finish` would return without waiting for this rank's thread."""
-        return self.pending is None or self._written.is_set()
+        return self.pending is None or self._outcome.done()
+
+    def prepare(self, state: Any) -> None:
+        """Get the memory for a checkpoint that will consist mostly of `state`, ahead of time."""
+        tensors = [tensor for _, tensor in tensors_in(state)]
+        size = snapshot.size_of(own_share(tensors))
+        copies = self._ranks_on_node if any(map(is_sharded, tensors)) else 1
+        if size > max(self._buffer.size, _SPARE_BYTES) and _has_room(size * copies):
+            self.do_meanwhile(partial(self._buffer.reserve, size + _SPARE_BYTES))
 
     def start(self, save: Save) -> None:
         """Where memory is short it writes at once, which needs no agreement with other ranks."""
         assert self.pending is None
-        self._written.clear()
+        self._finish_chore()
         content, save.content = save.content, None
-        if (
-            copied := self._copy(content, self._ranks_on_node if save.is_collective else 1)
-        ) is None:
-            self._write(save, content)
+        copied = self._copy(content, self._ranks_on_node if save.is_collective else 1)
+        if copied is None:
+            self._outcome = Future()
+            self._outcome.set_result(outcome_of(save, content))
         else:
-            Thread(target=self._write, args=(save, copied), name="checkpoint", daemon=True).start()
+            self._outcome = _in_thread(partial(outcome_of, save, copied, self._cancelled))
         self.pending = save
+
+    def do_meanwhile(self, chore: Callable[[], None]) -> None:
+        """It ends before the next save starts, and whoever waits for it gets its error."""
+        self._finish_chore()
+        self._chore = _in_thread(chore)
 
     def finish(self) -> None:
         """Wait until the checkpoint exists, or raise what kept it from being written."""
+        self._finish_chore()
         if (save := self.pending) is not None:
-            self._written.wait()
-            self.pending = None
-            save.commit(self._outcome)
-
-    def cancel(self) -> None:
-        """End the thread at its next write. What it leaves is swept away by the next start."""
-        if self.pending is not None:
-            self._cancelled.set()
-            self._written.wait()
-            self._cancelled.clear()
-            self.pending = None
+            outcome, self.pending = self._outcome.result(), None
+            save.commit(outcome)
 
     def close(self) -> None:
-        self.cancel()
+        """End a pending save at its next write. The next start sweeps away what it leaves."""
+        self._cancelled.set()
+        wait(filter(None, (self.pending and self._outcome, self._chore)))
+        self._cancelled.clear()
+        self.pending = self._chore = None
         self._buffer.release()
 
-    def _write(self, save: Save, content: Any) -> None:
-        try:
-            self._outcome = outcome_of(save, content, self._cancelled)
-        finally:
-            self._written.set()
+    def _finish_chore(self) -> None:
+        if self._chore is not None:
+            self._chore.result()
+            self._chore = None
 
     def _copy(self, content: Any, copies_on_node: int) -> Any:
         size = snapshot.size_of(content)
         if size > self._buffer.size:
             self._buffer.release()
-            if size * copies_on_node > _SHARE_OF_FREE_MEMORY * (free := memory.available()):
+            if not _has_room(size * copies_on_node):
                 if not self._has_warned:
                     log.warning(
                         f"training waits for each save: a copy to write meanwhile would take "
                         f"{size * copies_on_node / 2**30:.3g} GiB on this node, which is over half "
-                        f"of the {free / 2**30:.3g} GiB that are free. More memory would avoid it"
+                        "of what is free. More memory would avoid it"
                     )
                 self._has_warned = True
                 return None
         return self._buffer.copy_of(content)
+
+
+def _has_room(size: int) -> bool:
+    return size <= _SHARE_OF_FREE_MEMORY * memory.available()
+
+
+def _in_thread(function: Callable[[], Any]) -> Future[Any]:
+    """An executor's thread would keep a process that is told to stop waiting for its disk."""
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    Thread(target=run, name="checkpoint", daemon=True).start()
+    return future

@@ -119,6 +119,17 @@ def _writers(indices: tuple[int, ...], count: int) -> list[int]:
     return [replicas[index % len(replicas)] for index, replicas in enumerate(holders)]
 
 
+def own_share(state: list[Any]) -> list[Tensor]:
+    """What this rank can expect to write of these tensors, found without asking the others."""
+    splits = [(tensor, split) for tensor in state if (split := tensors.split_of(tensor))]
+    if not splits:
+        return state if ranks.rank() == 0 else []
+    _, (_, index, count) = splits[0]
+    usual = tuple(rank % count for rank in range(ranks.world_size()))
+    writes = _writers(usual, count)[index] == ranks.rank()
+    return [tensors.local(tensor) for tensor, _ in splits] if writes else []
+
+
 def parts_of(commit: dict[str, Any], path: str | Path) -> list[Part]:
     if PARTS_KEY not in commit:
         return []
@@ -175,7 +186,7 @@ def remove_unused_parts(folder: Path, is_wanted: Callable[[str], bool]) -> None:
         commits += [path for path in folder.iterdir() if path.stem == _stem(parts)]
         if not any(_may_name(path, parts) for path in commits if path.is_file()):
             for path in parts.glob("part-*.safetensors"):
-                path.unlink()
+                path.unlink(missing_ok=True)
             with suppress(OSError):  # It holds other files.
                 parts.rmdir()
 

@@ -22,6 +22,7 @@ class Buffer:
     def __init__(self) -> None:
         self._memory: mmap.mmap | None = None
         self._pinned_at: int | None = None
+        self._has_tried_pinning = False
 
     @property
     def size(self) -> int:
@@ -32,7 +33,9 @@ class Buffer:
         originals, size = _distinct(content), size_of(content)
         devices = {tensor.device for tensor in originals.values() if tensor.is_cuda}
         if size > self.size:
-            self._allocate(size, pinned=bool(devices))
+            self._allocate(size)
+        if devices and not self._has_tried_pinning:
+            self._pin()
         copies, offset = {}, 0
         for same, tensor in originals.items():
             # Each has a storage of its own, or torch would save the whole buffer for each.
@@ -53,12 +56,18 @@ class Buffer:
 
         return tensors.with_tensors(content, replace)
 
+    def reserve(self, size: int) -> None:
+        """Have the kernel hand over the pages now, so that the first copy is as quick as any."""
+        self._allocate(size)
+        torch.frombuffer(self._memory, dtype=torch.uint8)[:: mmap.PAGESIZE].zero_()
+
     def release(self) -> None:
         if self._pinned_at is not None:
             torch.cuda.cudart().cudaHostUnregister(self._pinned_at)
         self._memory = self._pinned_at = None  # It is unmapped once no tensor refers to it.
+        self._has_tried_pinning = False
 
-    def _allocate(self, size: int, pinned: bool) -> None:
+    def _allocate(self, size: int) -> None:
         self.release()
         self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         if sys.platform == "linux":
@@ -66,10 +75,13 @@ class Buffer:
             for advice in (_MADV_WIPEONFORK, mmap.MADV_HUGEPAGE):
                 with suppress(OSError):
                     self._memory.madvise(advice)
-        # torch's own pinned memory is rounded up to a power of two, and never given back.
-        if pinned and torch.backends.cuda.is_built():
+
+    def _pin(self) -> None:
+        """torch's own pinned memory is rounded up to a power of two, and never given back."""
+        self._has_tried_pinning = True
+        if torch.backends.cuda.is_built():
             address = torch.frombuffer(self._memory, dtype=torch.uint8).data_ptr()
-            if int(torch.cuda.cudart().cudaHostRegister(address, size, 0)) == 0:
+            if int(torch.cuda.cudart().cudaHostRegister(address, self.size, 0)) == 0:
                 self._pinned_at = address
             else:  # The copy is only slower, but CUDA reports the failure again at the next kernel.
                 with suppress(RuntimeError):

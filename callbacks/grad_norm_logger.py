@@ -6,6 +6,8 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
+from relit.run.store.tensors import is_sharded
+
 from .sharding import refuse_sharding
 
 
@@ -57,8 +59,11 @@ def _remaining_loss_scale(trainer: Trainer, optimizer: Optimizer) -> Tensor | fl
 
 def _norm(weight: nn.Parameter) -> Tensor:
     # Leaving an unused weight out would make Lightning log its previous value again.
-    gradient = weight.new_zeros(()) if weight.grad is None else weight.grad
+    gradient = weight.grad
+    if gradient is None:
+        gradient = torch.zeros((), dtype=weight.dtype, device=weight.device)
     if gradient.is_sparse:
         gradient = gradient.coalesce().values()
     at_least_32_bits = torch.promote_types(gradient.dtype, torch.float32)
-    return torch.linalg.vector_norm(gradient, dtype=at_least_32_bits)
+    norm = torch.linalg.vector_norm(gradient, dtype=at_least_32_bits)
+    return norm.full_tensor() if is_sharded(norm) else norm

@@ -13,6 +13,7 @@ from relit.runtime import atomic
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log, warning_on_failure
 from relit.runtime.seeds import globals_kept
+from relit.strategies import ShardedStrategy
 from relit.tasks.handshake import DrawsPictures
 from relit.tasks.sheets import sheet
 
@@ -80,16 +81,22 @@ class ImageLogger(Callback):
     def _collect(self, trainer: Trainer, module: Any, batch: Any, predict: bool) -> None:
         wanted = self.num_examples - len(self._examples)
         rehearsal = trainer.sanity_checking or trainer.fast_dev_run  # type: ignore[attr-defined]
-        if wanted < 1 or rehearsal or not trainer.is_global_zero:
+        if wanted < 1 or rehearsal or not isinstance(module, DrawsPictures):
             return
-        if isinstance(module, DrawsPictures):
-            with torch.no_grad(), globals_kept(), trainer.precision_plugin.forward_context():
-                self._examples += module.pictures(batch, wanted, predict)
+
+        def draw(batch: Any) -> list[dict[str, np.ndarray]]:
+            return module.pictures(batch, wanted, predict)
+
+        with torch.no_grad(), globals_kept(), trainer.precision_plugin.forward_context():
+            if isinstance(trainer.strategy, ShardedStrategy):
+                self._examples += trainer.strategy._run_on_first_batch(draw, batch)
+            elif trainer.is_global_zero:
+                self._examples += draw(batch)
 
     @warning_on_failure("a picture was not saved")
     def _publish(self, trainer: Trainer, module: Any, prefix: str) -> None:
         examples, self._examples = self._examples, []
-        if not examples:
+        if not (examples and trainer.is_global_zero):
             return
         sheets = {}
         for name in examples[0]:

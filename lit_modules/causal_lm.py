@@ -61,6 +61,7 @@ class CausalLMModule(LanguageModule):
         metrics: More metrics by name, each updated with (predicted ids, target ids): [tokens].
         continuation_metrics: Metrics updated with (continuations, lists of references).
             They need the DataModule's `prompt_length`; in chat they score each last answer.
+        prediction_loss_only: Validate and test by the next token alone, without generating.
         packing: Compute real tokens only. If off, or not possible, sorted sub-batches are used.
         compile: Compile the network's layers with torch.compile.
         lora: Train LoRA adapters on a frozen base. It holds settings of peft's `LoraConfig`.
@@ -83,6 +84,7 @@ class CausalLMModule(LanguageModule):
         generation: dict[str, Any] | None = None,
         metrics: dict[str, Metric] | None = None,
         continuation_metrics: dict[str, Metric] | None = None,
+        prediction_loss_only: bool = False,
         packing: bool = True,
         compile: bool = False,
         lora: dict[str, Any] | None = None,
@@ -99,8 +101,9 @@ class CausalLMModule(LanguageModule):
         )
         check_label_smoothing(label_smoothing)
         self.label_smoothing = label_smoothing
+        self.prediction_loss_only = prediction_loss_only
         self._metrics = metrics or {}
-        self._continuation_metrics = continuation_metrics or {}
+        self._continuation_metrics = {} if prediction_loss_only else continuation_metrics or {}
         self.load_network(pretrained, build_decoder, tokenizer=tokenizer, added_tokens=added_tokens)
         options = self._task_options({"generation": None}, generation=generation)
         self.generation = checked_settings(options["generation"])
@@ -209,11 +212,9 @@ class CausalLMModule(LanguageModule):
                 pairs = torch.stack([scored.choices(), scored.targets]).int().cpu()
                 for output, tokens in zip(outputs, pairs.split(scored.counts, 1), strict=True):
                     output.tokens = tokens.numpy()
-        has_prompts = "prompt_lengths" in batch or "questions" in batch or split == "predict"
-        if self._continuation_metrics and not has_prompts:
+        continues = self._generates(split, batch)
+        if self._continuation_metrics and not continues:
             raise RelitError("continuation_metrics need the prompts of a CausalLMDataModule")
-        # Validation recurs, so it continues prompts only if something scores the result.
-        continues = has_prompts and (split != "eval" or self._continuation_metrics)
         if continues and not batch.get("filler"):
             prompts, settings = batch_prompts(batch), self.generation
             if "questions" in batch:
@@ -222,6 +223,17 @@ class CausalLMModule(LanguageModule):
             for output, prompt in zip(outputs, prompts, strict=True):
                 output.continuation = prompt
         return Evaluated(terms, outputs if continues or self._metrics else [])
+
+    def _generates(self, split: str, batch: CausalLMBatch | None) -> bool:
+        """With no batch, it answers for the trainer's data."""
+        if batch is None:
+            data = self.trainer.datamodule  # type: ignore[attr-defined]
+            has_prompts = bool(getattr(data, "prompt_length", None) or self._decided(CHAT_FORMAT))
+        else:
+            has_prompts = "prompt_lengths" in batch or "questions" in batch
+        # Validation recurs, so it continues prompts only if something scores the result.
+        is_wanted = split != "eval" or bool(self._continuation_metrics)
+        return split == "predict" or (has_prompts and is_wanted and not self.prediction_loss_only)
 
     def _terms(self, scored: ScoredTokens, batch: CausalLMBatch) -> dict[str, Term]:
         nll, loss, rank = scored.scores(self.label_smoothing)  # Each [tokens].

@@ -48,6 +48,7 @@ class PixelMAEModule(PixelModule):
         label_smoothing: The share of each text target that training spreads over the vocabulary.
         max_new_tokens: The longest generated answer, its end token included.
         metrics: More metrics by name, each updated with (generated texts, target texts).
+        prediction_loss_only: Validate and test by the loss alone, without generating.
         compile: Compile the network's layers with torch.compile.
         activation_checkpointing: Save memory by computing each layer again in backward.
 
@@ -71,6 +72,7 @@ class PixelMAEModule(PixelModule):
         label_smoothing: float = 0.0,
         max_new_tokens: int = 32,
         metrics: dict[str, Metric] | None = None,
+        prediction_loss_only: bool = False,
         compile: bool = False,
         activation_checkpointing: bool = False,
     ) -> None:
@@ -88,6 +90,7 @@ class PixelMAEModule(PixelModule):
         if metrics and task != "generate":
             raise RelitError("metrics score generated answers, so they need task: generate")
         self.task, self.max_new_tokens = task, max_new_tokens
+        self.prediction_loss_only = prediction_loss_only
         self._objective = task
         self._metrics = metrics or {}
         if isinstance(pretrained, nn.Module):
@@ -131,9 +134,12 @@ class PixelMAEModule(PixelModule):
         else:
             export_vit_mae(self.model, folder, self._decided("photo_mask_ratio") or 0.75)
 
+    def _generates(self, split: str, batch: PixelBatch | None) -> bool:
+        return self.task == "generate" and (split == "predict" or not self.prediction_loss_only)
+
     def evaluate_batch(self, batch: PixelBatch, split: str) -> Evaluated:
         terms = {} if split == "predict" else self(batch)
-        if self.task != "generate":
+        if not self._generates(split, batch):
             return Evaluated(terms)
         answers = self.model.generate(self._inputs(batch), self.max_new_tokens)
         references = batch.get("true_labels", [None] * len(answers))

@@ -224,13 +224,17 @@ class Seq2SeqModule(LanguageModule):
         cut = {"source": batch["source_truncated"], "target": batch["target_truncated"]}
         for side, flags in cut.items():
             terms[f"{side}s_truncated_percent"] = Term(torch.tensor(100 * sum(flags)), len(flags))
-        if batch.get("filler") or (self.prediction_loss_only and split != "predict"):
+        if batch.get("filler") or not self._generates(split, batch):
             return Evaluated(terms)
         outputs = self._write(batch, {}, encoded)
         if split != "predict":
             for output, references in zip(outputs, batch["references"], strict=True):
                 output["references"] = list(references)
         return Evaluated(terms, outputs)
+
+    def _generates(self, split: str, batch: Seq2SeqBatch | None) -> bool:
+        has_prompts = batch is None or "prompts" in batch
+        return has_prompts and (split == "predict" or not self.prediction_loss_only)
 
     def _write(
         self, batch: Mapping[str, Any], settings: Mapping[str, Any], encoded: list[Any] | None

@@ -7,7 +7,7 @@ import sys
 from tests.conftest import ROOT
 
 SIBLINGS = ("lit_modules", "datamodules", "callbacks")
-TOP = ("__init__.py", "__main__.py", "cli.py", "workflow")
+TOP = ("__init__.py", "__main__.py", "cli.py", "workflow", "strategies")
 
 
 def imported(path):
@@ -31,6 +31,11 @@ def test_the_siblings_do_not_import_each_other():
     for sibling in SIBLINGS:
         others = [f"relit.{other}" for other in SIBLINGS if other != sibling]
         assert offences(list((ROOT / sibling).rglob("*.py")), others) == []
+
+
+def test_the_strategies_import_none_of_the_siblings():
+    paths = list((ROOT / "relit/strategies").glob("*.py"))
+    assert offences(paths, [f"relit.{sibling}" for sibling in SIBLINGS]) == []
 
 
 def test_nothing_imports_a_sibling_by_its_folders_name():

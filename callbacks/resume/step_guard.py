@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Adam, AdamW, Optimizer
 from torchmetrics import Metric
 
+from relit.run.store.tensors import local
 from relit.runtime import ranks
 
 from . import lightning_patches
@@ -80,16 +81,16 @@ class StepGuard:
     def _flag_non_finite(self, tensors: list[Tensor], flag: Tensor) -> None:
         groups: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
         for tensor in tensors:
-            values = tensor.coalesce().values() if tensor.is_sparse else tensor
-            groups[values.device, values.dtype].append(values)
+            # Each rank checks its own shard, which may be empty, and the verdicts are joined.
+            values = tensor.coalesce().values() if tensor.is_sparse else local(tensor)
+            if values.numel():
+                groups[values.device, values.dtype].append(values)
         for (device, dtype), group in groups.items():
             has_kernel = device == flag.device and device.type in ("cpu", "cuda")
-            is_sharded = hasattr(group[0], "full_tensor")
-            if _check_and_unscale and has_kernel and dtype in _CHECKED_TYPES and not is_sharded:
+            if _check_and_unscale and has_kernel and dtype in _CHECKED_TYPES:
                 _check_and_unscale(group, flag, self._one)
             else:
-                largest: Any = nn.utils.get_total_norm(group, math.inf)
-                largest = largest.full_tensor() if is_sharded else largest
+                largest = nn.utils.get_total_norm(group, math.inf)
                 flag.masked_fill_(~(largest.to(flag.device) < math.inf), 1)
 
 

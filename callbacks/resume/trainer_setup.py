@@ -10,6 +10,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from relit.run.directory import RunDirectory
 from relit.runtime import atomic
 from relit.runtime.log import log
+from relit.strategies.refusals import refuse_unresumable
 
 from . import best_checkpoints, lightning_patches, lightning_state
 from .checkpoint_files import AtomicCheckpointIO
@@ -23,6 +24,7 @@ def use_checked_files(trainer: Trainer) -> None:
 
 
 def use_run_directory(trainer: Trainer, run: RunDirectory) -> None:
+    refuse_unresumable(trainer.strategy)
     best_checkpoints.refuse_wrong_modes(trainer)
     if trainer.loggers and metrics_logger(trainer) is None:
         trainer.loggers = [*trainer.loggers, MetricsLogger(run.root)]

@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from relit.models.sharding.deferred import values_of
 from relit.runtime.log import log
 
 _WEIGHT_TYPES = {"bf16-true": torch.bfloat16, "16-true": torch.float16}
@@ -19,9 +20,10 @@ def warn_of_lost_updates(module: nn.Module, precision: str, lr: float) -> None:
     stuck = total = 0.0
     for weight in module.parameters():
         if weight.requires_grad and weight.numel() and not weight.is_meta:
-            sample = weight.detach().flatten()[:: max(1, weight.numel() // _SAMPLED_PER_TENSOR)]
-            stuck += weight.numel() * (sample.abs() > largest_that_moves).float().mean().item()
-            total += weight.numel()
+            values = values_of(weight).flatten()
+            sample = values[:: max(1, len(values) // _SAMPLED_PER_TENSOR)]
+            stuck += len(values) * (sample.abs() > largest_that_moves).float().mean().item()
+            total += len(values)
     if stuck > _TOLERATED_SHARE * total:
         log.warning(
             f"precision {precision} rounds away updates of size lr {lr:g} for at least "

@@ -21,6 +21,7 @@ from transformers.utils import CONFIG_NAME
 from relit.models.byte_tokenizer import byte_tokenizer
 from relit.models.config_keys import warn_of_unread_keys
 from relit.models.hub_kernels import refusing_hub_kernels, remove_hub_kernels
+from relit.models.sharding.deferred import leaving_mapped
 from relit.run.revisions import pinned
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
@@ -105,7 +106,7 @@ def load_config(source: str) -> PretrainedConfig:
 def load_network(kind: Any, source: str | Path, **options: Any) -> Any:
     """`kind.from_pretrained`, in float32 and with no code from the hub."""
     name, options["revision"] = pinned(source, "model")
-    with refusing_hub_kernels():
+    with refusing_hub_kernels(), leaving_mapped():
         return kind.from_pretrained(
             name, dtype=torch.float32, trust_remote_code=False, use_kernels=False, **options
         )

@@ -10,6 +10,7 @@ from safetensors.torch import load_model
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from relit.models.sharding.deferred import Deferred, mapped
 from relit.run import checkpoints
 from relit.run.directory import RunDirectory
 from relit.run.export import WEIGHTS_FILE, WritesExport
@@ -54,6 +55,8 @@ def load_state(module: nn.Module, state: Mapping[str, Any], strict: bool = True)
         own |= module.state_dict()  # A module's hooks may give its weights other names.
 
     def place(name: str, saved: Tensor) -> Tensor:
+        if isinstance(own.get(name), Deferred):  # It stays on disk until a rank takes its rows.
+            return mapped(saved)
         # Any other weight is read from disk only as it is copied, and so one at a time.
         return laid_out_like(saved, own[name]) if is_sharded(own.get(name)) else saved
 

@@ -7,7 +7,8 @@ import matplotlib.backends.backend_agg
 import matplotlib.figure  # noqa: F401
 import rouge_score.rouge_scorer  # noqa: F401
 import sacrebleu  # noqa: F401
-import torch._dynamo  # noqa: F401
+import torch._dynamo
+import torch.distributed.fsdp  # noqa: F401
 import transformers
 
 import relit.cli  # noqa: F401

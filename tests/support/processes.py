@@ -52,20 +52,21 @@ class Job:
     With `fresh`, each rank is a new interpreter, as CUDA needs.
     """
 
-    def __init__(self, function, *arguments, ranks=1, env=None, cwd=None, fresh=False):
+    def __init__(self, function, *arguments, ranks=1, nodes=1, env=None, cwd=None, fresh=False):
         self._folder = tempfile.TemporaryDirectory()
         self._stems = [Path(self._folder.name, str(rank)) for rank in range(ranks)]
         group = {
             "WORLD_SIZE": str(ranks),
             "TEST_RANKS": str(ranks),
-            "NODE_RANK": "0",
+            "TEST_NODES": str(nodes),
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(free_port()),
             "GLOO_SOCKET_IFNAME": "lo",
         }
         self.processes = []
         for rank, stem in enumerate(self._stems):
-            mine = group | {"LOCAL_RANK": str(rank)} if ranks > 1 else {}
+            node, local = divmod(rank, ranks // nodes)
+            mine = group | {"NODE_RANK": str(node), "LOCAL_RANK": str(local)} if ranks > 1 else {}
             environment = dict(os.environ) | mine | (env or {})
             environment.pop("PL_GLOBAL_SEED", None)
             process = (multiprocessing.get_context("spawn") if fresh else CONTEXT).Process(
@@ -93,7 +94,9 @@ class Job:
 def layout():
     """Trainer arguments for the ranks that this process is one of."""
     ranks = int(os.environ.get("TEST_RANKS", 1))  # Lightning deletes WORLD_SIZE after a fit.
-    return {"accelerator": "cpu", "devices": ranks, "strategy": "ddp" if ranks > 1 else "auto"}
+    nodes = int(os.environ.get("TEST_NODES", 1))
+    hardware = {"accelerator": "cpu", "devices": ranks // nodes, "num_nodes": nodes}
+    return hardware | {"strategy": "ddp" if ranks > 1 else "auto"}
 
 
 def run(function, *arguments, **options):

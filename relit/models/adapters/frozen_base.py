@@ -8,6 +8,7 @@ import xxhash
 from torch import Tensor, nn
 
 from relit.models.adapters.layers import adapter_layers
+from relit.models.sharding.deferred import values_of
 from relit.runtime import progress
 from relit.runtime.errors import RelitError
 
@@ -73,7 +74,8 @@ class FrozenBase:
         frozen, body = self._frozen_layers(network), set(network.base_model.modules())
         for layer in _plain_layers(network):
             for weight in layer.parameters(recurse=False):
-                weight.data = weight.data.to(dtype if layer in frozen else torch.float32)
+                if weight.dtype != (wanted := dtype if layer in frozen else torch.float32):
+                    weight.data = weight.data.to(wanted)
             for handle in vars(layer).pop("_casts", ()):
                 handle.remove()
             if layer not in frozen and dtype != torch.float32:
@@ -105,7 +107,7 @@ def _plain_layers(network: nn.Module) -> list[nn.Module]:
 
 def _hash(weight: Tensor) -> str:
     progress.advanced()
-    values = weight.detach().cpu().float().contiguous().numpy()
+    values = values_of(weight).cpu().float().contiguous().numpy()
     return xxhash.xxh3_64_hexdigest(values.data)
 
 

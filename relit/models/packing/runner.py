@@ -15,6 +15,7 @@ from relit.models.packing.layout import PaddedRows, group_by_length
 from relit.models.packing.mode import CannotPack
 from relit.models.packing.probe import Mismatch, check_batching, check_long_row, probing
 from relit.models.rotary import RotaryScaling
+from relit.models.sharding import lockstep
 from relit.runtime.log import log
 
 Strategy = Literal["packed", "sorted", "equal"]
@@ -53,22 +54,32 @@ class Unpadded(ABC):
         if self.strategy is None:
             with probing(self.model, sides[0].ids.device):
                 self.strategy = self._choose_strategy(sides)
-        if self._rotary.constant_up_to is None:
+        by_length = self.strategy == "equal" and lockstep.is_required()
+        if self._rotary.constant_up_to is None and not by_length:
             return self._run_together(sides)
+        # Examples share a call if they would get the same rotary frequencies alone.
         groups = defaultdict(list)
         for example, lengths in enumerate(zip(*(side.lengths for side in sides), strict=True)):
-            groups[*map(self._rotary.regime, lengths)].append(example)
-        outputs = []
-        for group in groups.values():  # Those that would get the same rotary frequencies alone.
+            groups[lengths if by_length else (*map(self._rotary.regime, lengths),)].append(example)
+
+        def run(group: list[int]) -> tuple[Tensor, ...]:
             self._rotary.reset(self.model)
-            outputs.append(self._run_together([side.select(group) for side in sides]))
-        return _in_order(outputs, [*chain(*groups.values())], sides[-1].lengths)
+            return self._run_together([side.select(group) for side in sides])
+
+        owed, examples = lockstep.calls_owed(len(groups)), [*chain(*groups.values())]
+        outputs = _in_order([*map(run, groups.values())], examples, sides[-1].lengths)
+        # These calls add nothing, but are part of the graph, so that backward makes them too.
+        for _ in range(owed):
+            outputs = tuple(x + (y * 0).sum() for x, y in zip(outputs, run([0]), strict=True))
+        return outputs
 
     def _run_together(self, sides: Sequence[PaddedRows]) -> tuple[Tensor, ...]:
         assert self.strategy is not None
         if self.strategy == "packed":
             return self._forward_packed(sides)
-        return self._run_in_groups(sides, _MAX_PADDING[self.strategy])
+        # Each call of a sharded network gathers all its layers, which costs more than padding.
+        max_padding = 1.0 if lockstep.is_required() else _MAX_PADDING[self.strategy]
+        return self._run_in_groups(sides, max_padding)
 
     def _run_in_groups(self, sides: Sequence[PaddedRows], max_padding: float) -> tuple[Tensor, ...]:
         lengths = sides[-1].lengths

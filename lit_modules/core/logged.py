@@ -10,12 +10,12 @@ from torch.optim import Optimizer
 
 from relit.runtime import ranks
 
-from .adapted import AdaptedModule
 from .losses import LossHistory
+from .stepping import SteppingModule
 from .throughput import Throughput
 
 
-class LoggedModule(AdaptedModule):
+class LoggedModule(SteppingModule):
     def __init__(self, lr: float, lora: Mapping[str, Any] | None) -> None:
         super().__init__(lora)
         self.term_weights: dict[str, float] = {"loss": 1.0}

@@ -46,6 +46,9 @@ class NetworkModule(LightningModule):
         self._from_data: dict[str, Any] | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_current_fx_name":  # Lightning sets it dozens of times a step.
+            vars(self)[name] = value
+            return
         # A subclass may assign a network that `load_network` never saw, such as a teacher.
         if isinstance(value, nn.Module):
             remove_hub_kernels(value)

@@ -7,6 +7,8 @@ example, of which a causal mask leaves half. Recomputed activations and padding 
 import re
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,19 @@ from relit.models.pixel import PatchBatch, PixelLM
 
 # These layers of a decoder read the encoder's rows: in T5, in BART's kin, and in `TextDecoder`.
 _CROSS_KEY_OR_VALUE = re.compile(r"(EncDecAttention|encoder_attn|cross_att\w+)\.[kv]\w*$")
+
+
+@dataclass
+class _TextParts:
+    """A transformers network's parts. A width is that of all heads, summed over the layers."""
+
+    body: nn.Module
+    width: int
+    head: Any
+    causal: bool
+    encoder: Any = None
+    decoder: Any = None
+    decoder_width: int = 0
 
 
 class WorkCounter:
@@ -73,27 +88,41 @@ class WorkCounter:
         # A learnt token, such as CLS, is stored as a matrix of one row.
         return experts + sum(w.numel() for w in weights if w.ndim == 2 and len(w) > 1)
 
-    def _add_text(self, batch: Mapping[str, Any]) -> None:
-        network, lengths = self._network, np.array(batch["lengths"])
-        self.tokens += int(lengths.sum())
-        config = getattr(network, "config", None)
+    @cached_property
+    def _text_parts(self) -> _TextParts | None:
+        """Kept, as transformers takes longer to find them than a batch takes to count."""
+        network = self._network
+        config: Any = getattr(network, "config", None)
         if not hasattr(config, "num_attention_heads") or not hasattr(network, "base_model"):
-            return
+            return None
         layers, width = _attention_sizes(config)
         head = network.get_output_embeddings()
-        if config.is_encoder_decoder and "target_lengths" in batch:  # type: ignore[union-attr]
-            targets = np.array(batch["target_lengths"])
-            self.tokens += int(targets.sum())
-            self._add_stack(network.get_encoder(), lengths, layers * width)
+        causal = head is not None and network.can_generate()
+        parts = _TextParts(network.base_model, layers * width, head, causal)
+        if config.is_encoder_decoder:
+            parts.encoder, parts.decoder = network.get_encoder(), network.get_decoder()
             layers = _first_of(config, "num_decoder_layers", "decoder_layers") or layers
-            self._add_decoder(network.get_decoder(), targets, lengths, layers * width)
-            self._rows[head] += int(targets.sum())
-        elif head is not None and network.can_generate():
+            parts.decoder_width = layers * width
+        return parts
+
+    def _add_text(self, batch: Mapping[str, Any]) -> None:
+        self.tokens += int(sum(batch["lengths"]))
+        if (parts := self._text_parts) is None:
+            return
+        lengths = np.array(batch["lengths"])
+        if parts.decoder is not None and "target_lengths" in batch:
+            targets, total = np.array(batch["target_lengths"]), int(sum(batch["target_lengths"]))
+            self.tokens += total
+            self._add_stack(parts.encoder, lengths, parts.width)
+            self._add_decoder(parts.decoder, targets, lengths, parts.decoder_width)
+            self._rows[parts.head] += total
+        elif parts.causal:
             # The last token predicts nothing and is not read; the head sees scored tokens only.
-            self._add_stack(network.base_model, lengths - 1, layers * width, causal=True)
-            self._rows[head] += batch.get("counts", {}).get("loss", int((lengths - 1).sum()))
+            self._add_stack(parts.body, lengths - 1, parts.width, causal=True)
+            predicted = int(lengths.sum()) - len(lengths)
+            self._rows[parts.head] += batch.get("counts", {}).get("loss", predicted)
         else:
-            self._add_stack(network.base_model, lengths, layers * width)
+            self._add_stack(parts.body, lengths, parts.width)
 
     def _add_pixel_encoder(self, batch: PatchBatch) -> None:
         network, config = self._network, self._network.config
@@ -126,16 +155,16 @@ class WorkCounter:
         self, stack: nn.Module, lengths: np.ndarray, width: int, causal: bool = False
     ) -> None:
         """`width` is that of all heads, summed over the layers."""
-        self._rows[stack] += int(lengths.sum())
-        pairs = lengths * (lengths + 1) // 2 if causal else lengths**2
-        self._attended += width * int(pairs.sum())
+        rows, pairs = int(lengths.sum()), int(lengths @ lengths)
+        self._rows[stack] += rows
+        self._attended += width * ((pairs + rows) // 2 if causal else pairs)
 
     def _add_decoder(
         self, decoder: nn.Module, lengths: np.ndarray, source_lengths: np.ndarray, width: int
     ) -> None:
         self._add_stack(decoder, lengths, width, causal=True)
         self._cross_rows += int(source_lengths.sum())
-        self._attended += width * int((lengths * source_lengths).sum())
+        self._attended += width * int(lengths @ source_lengths)
 
 
 def _attention_sizes(config: Any) -> tuple[int, int]:

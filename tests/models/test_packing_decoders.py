@@ -170,7 +170,7 @@ def test_first_call_in_inference_mode_leaves_the_model_stock(kind):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("kind", MAIN)
-def test_gradient_checkpointing_with_dropout(kind, reentrant):
+def test_gradient_checkpointing_with_dropout(kind, reentrant, either_path):
     model = tiny(kind).train()
     runner = unpadded(model)
     torch.manual_seed(0)

@@ -29,6 +29,8 @@ class PackedMask:
     window: flash.SlidingWindow | None = None
     # The layers of a call share their mask, and with it what is built from it.
     _additive: dict[tuple[bool, torch.dtype], Tensor | None] = field(default_factory=dict)
+    _biased: dict[tuple[Tensor, bool, bool], Tensor] = field(default_factory=dict)
+    _verdicts: dict[tuple[object, ...], bool] = field(default_factory=dict)
 
     @cached_property
     def allowed(self) -> Tensor | None:
@@ -46,6 +48,29 @@ class PackedMask:
                 allowed = torch.full_like(allowed, -torch.inf, dtype=dtype).masked_fill_(allowed, 0)
             self._additive[causal, dtype] = allowed
         return self._additive[causal, dtype]
+
+    def biased(self, bias: Tensor, causal: bool) -> Tensor:
+        """`additive` plus a bias of [1, heads, queries, keys]."""
+        if (key := (bias, causal, torch.is_grad_enabled())) not in self._biased:
+            hidden = self.additive(causal, bias.dtype)
+            # The fused kernels need a last stride of one. Only the last sum is kept, as some
+            # networks have a bias for each layer.
+            self._biased = {key: (bias if hidden is None else bias + hidden).contiguous()}
+        return self._biased[key]
+
+    def suits_flash(
+        self, query: Tensor, value: Tensor, dtype: torch.dtype, causal: bool, dropout: float
+    ) -> bool:
+        if (key := (query.shape, value.shape, dtype, causal, dropout)) not in self._verdicts:
+            self._verdicts[key] = (
+                self.pattern is None
+                and dropout < 1
+                # It would align unequal lengths at their ends, and torch's other kernels do not.
+                and (not causal or self.queries.lengths == self.keys.lengths)
+                and flash.accepts(query.device, dtype, max(query.shape[2], value.shape[2]))
+                and flash_probe.kernel_works(query, value, dtype, dropout)
+            )
+        return self._verdicts[key]
 
     def _allowed_when_padded(self, causal: bool) -> Tensor | None:
         if causal:  # Padding is on the right, so no real token reaches it.
@@ -81,20 +106,14 @@ def packed_attention(
     """
     causal = causal and mask.pattern is None and mask.window is None
     dtype = compute_dtype(query)
-    if (
-        bias is None
-        and mask.pattern is None
-        and dropout < 1
-        # The kernel would align unequal lengths at their ends, and torch's other kernels do not.
-        and (not causal or mask.queries.lengths == mask.keys.lengths)
-        and flash.accepts(query.device, dtype, max(query.shape[2], value.shape[2]))
-        and flash_probe.kernel_works(query, value, dtype, dropout)
-    ):
-        # Autocast does not know this operator, and rotary embeddings leave queries in float32.
+    if bias is None and mask.suits_flash(query, value, dtype, causal, dropout):
+        if not query.dtype == key.dtype == value.dtype == dtype:
+            # Autocast does not know this operator, and rotary embeddings leave queries in float32.
+            query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
         return flash.attend(
-            query.to(dtype),
-            key.to(dtype),
-            value.to(dtype),
+            query,
+            key,
+            value,
             mask.queries,
             mask.keys,
             causal=causal,
@@ -104,8 +123,38 @@ def packed_attention(
         )
     # A loop wastes no arithmetic, which is what counts on a CPU. Elsewhere its kernel launches
     # would cost more than padding the attention alone.
-    attend = _attend_in_turn if _loops_cheaply(query.device) else _attend_padded
-    return attend(query, key, value, mask, bias, causal, dropout, scale)
+    if _loops_cheaply(query.device):
+        return _attend_in_turn(query, key, value, mask, bias, causal, dropout, scale)
+    query, key, value = (x.transpose(0, 1).unsqueeze(0) for x in (query, key, value))
+    return _attend_padded(query, key, value, mask, bias, causal, dropout, scale)
+
+
+def packed_attention_by_head(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: PackedMask,
+    *,
+    causal: bool,
+    dropout: float = 0.0,
+    scale: float | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """The same as transformers has it: [1, heads, tokens, width] -> [1, tokens, heads, width]."""
+    if bias is not None and not _loops_cheaply(query.device):
+        # Padding starts from this layout, and each view that is spared is also a step of backward.
+        causal = causal and mask.pattern is None and mask.window is None
+        return _attend_padded(query, key, value, mask, bias, causal, dropout, scale).unsqueeze(0)
+    return packed_attention(
+        query.squeeze(0).transpose(0, 1),
+        key.squeeze(0).transpose(0, 1),
+        value.squeeze(0).transpose(0, 1),
+        mask,
+        causal=causal,
+        dropout=dropout,
+        scale=scale,
+        bias=bias,
+    ).unsqueeze(0)
 
 
 def _loops_cheaply(device: torch.device) -> bool:
@@ -114,7 +163,7 @@ def _loops_cheaply(device: torch.device) -> bool:
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
     """The type that a matrix product of this tensor would run in."""
-    kind = tensor.device.type
+    kind = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else tensor.device.type  # Quicker.
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
 
 
@@ -194,22 +243,26 @@ def _attend_padded(
     dropout: float,
     scale: float | None,
 ) -> Tensor:
+    """[1, heads, tokens, width] -> [tokens, heads, width]."""
     if bias is None:
         added = None if causal else mask.additive(False, compute_dtype(query))
     else:
-        hidden = mask.additive(causal, bias.dtype)
-        # The fused kernels need a last stride of one.
-        added, causal = (bias if hidden is None else bias + hidden).contiguous(), False
+        added, causal = mask.biased(bias, causal), False
     if (repeats := query.shape[1] // key.shape[1]) > 1:
         # The kernel that takes masks does not share key heads.
-        key, value = (x[:, :, None].expand(-1, -1, repeats, -1).flatten(1, 2) for x in (key, value))
-    # Each becomes [batch, heads, longest, width].
+        key, value = (
+            x[:, :, None].expand(-1, -1, repeats, -1, -1).flatten(1, 2) for x in (key, value)
+        )
     if mask.queries is mask.keys and mask.keys.has_padding and key.shape == value.shape:
-        together = mask.keys.pad(torch.stack([query, key, value], dim=1))  # In fewer launches.
-        query, key, value = (x.transpose(1, 2) for x in together.unbind(2))
+        # Together, in fewer launches: [tokens, 3, heads, width].
+        together = torch.cat([query, key, value]).permute(2, 0, 1, 3)
+        query, key, value = mask.keys.pad(together).permute(2, 0, 3, 1, 4).unbind()
     else:
-        query = mask.queries.pad(query).transpose(1, 2)
-        key, value = (mask.keys.pad(x).transpose(1, 2) for x in (key, value))
+        query, key, value = (
+            layout.pad(x.squeeze(0).transpose(0, 1)).transpose(1, 2)
+            for layout, x in ((mask.queries, query), (mask.keys, key), (mask.keys, value))
+        )
+    # Each is now [batch, heads, longest, width].
     output = scaled_dot_product_attention(
         query, key, value, attn_mask=added, dropout_p=dropout, is_causal=causal, scale=scale
     )

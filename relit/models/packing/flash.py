@@ -55,11 +55,11 @@ def attend(
     """
     query_width, value_width = query.shape[2], value.shape[2]
     width = -(-max(query_width, value_width) // _ALIGNMENT) * _ALIGNMENT
-    before, after = window or (None, None)
+    reach = {"window_size_left": window[0], "window_size_right": window[1]} if window else {}
     output = torch.ops.aten._flash_attention_forward.default(
-        _aligned(query, width),
-        _aligned(key, width),
-        _aligned(value, width),
+        _aligned(query, query_width, width),
+        _aligned(key, query_width, width),
+        _aligned(value, value_width, width),
         queries.boundaries,
         keys.boundaries,
         max(queries.longest, 2),  # An upper bound. 1 would select a path meant for decoding.
@@ -68,16 +68,15 @@ def attend(
         causal,
         False,  # return_debug_mask
         scale=query_width**-0.5 if scale is None else scale,
-        window_size_left=before,
-        window_size_right=after,
+        **reach,
     )[0]
     return (output if width == value_width else output[..., :value_width]).contiguous()
 
 
-def _aligned(heads: Tensor, width: int) -> Tensor:
+def _aligned(heads: Tensor, width: int, wanted: int) -> Tensor:
     """Widen heads with zeros, which change no score. A view that the kernel can read stays one."""
-    if heads.shape[2] < width:
-        heads = pad(heads, (0, width - heads.shape[2]))
+    if width < wanted:
+        heads = pad(heads, (0, wanted - width))
     token_stride, head_stride, stride = heads.stride()
     if stride == 1 and not (token_stride | head_stride | int(heads.storage_offset())) % _ALIGNMENT:
         return heads

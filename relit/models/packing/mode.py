@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, sdpa_mask
 
-from relit.models.packing.attention import PackedMask, packed_attention
+from relit.models.packing.attention import PackedMask, packed_attention_by_head
 from relit.models.packing.layout import PackedLayout, PaddedRows
 from relit.models.packing.windows import sliding_window
 
@@ -25,6 +25,8 @@ _UNSUPPORTED_SETTINGS = ("attn_temperature_tuning",)
 # Where transformers' layers and torch's CheckpointWrapper keep their checkpoint function.
 _CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
 _WATCHED = ("config", "has_relative_attention_bias", *_CHECKPOINT_FUNCTIONS)
+# Most of a network's modules are of these kinds, and have none of those.
+_PLAIN_LAYERS = frozenset({nn.Linear, nn.Dropout, nn.LayerNorm, nn.Embedding})
 
 
 class CannotPack(Exception):
@@ -91,7 +93,7 @@ def _parts_to_change(model: nn.Module) -> list[nn.Module]:
     seen: set[nn.Module | None] = {None}
     parts: list[Any] = [model]
     for part in parts:
-        if part not in seen:
+        if type(part) not in _PLAIN_LAYERS and part not in seen:
             seen.add(part)
             parts += part._modules.values()
             if "embed_positions" in part._modules or not vars(part).keys().isdisjoint(_WATCHED):
@@ -197,17 +199,17 @@ def _attend(
         position_bias = None
     if position_bias is not None and position_bias.shape[-1] != attention_mask.keys.longest:
         raise CannotPack("its position bias spans the whole row")
-    output = packed_attention(
-        query.squeeze(0).transpose(0, 1),
-        key.squeeze(0).transpose(0, 1),
-        value.squeeze(0).transpose(0, 1),
+    output = packed_attention_by_head(
+        query,
+        key,
+        value,
         attention_mask,
         causal=bool(getattr(module, "is_causal", True)) if is_causal is None else is_causal,
         dropout=dropout,
         scale=scaling,
         bias=position_bias,
     )
-    return output.unsqueeze(0), None
+    return output, None
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attend)

@@ -1,0 +1,82 @@
+"""Lightning's hooks around a training step, in less memory and less of the host's time."""
+
+import inspect
+from collections.abc import Mapping
+from types import FunctionType
+from typing import Any
+
+from lightning import Callback, LightningModule
+from lightning.pytorch.core.hooks import DataHooks
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import nn
+from torch.optim import Optimizer
+
+from .adapted import AdaptedModule
+
+_HOST_VALUES = frozenset({int, float, bool, str, type(None)})
+# At every step, transformers inspects the first two in each BERT layer, and Lightning the last.
+_INSPECTED = ("feed_forward_chunk", "ff_chunk", "training_step")
+
+
+class SteppingModule(AdaptedModule):
+    def __init__(self, lora: Mapping[str, Any] | None) -> None:
+        super().__init__(lora)
+        self._frees_gradients: bool | None = None
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        self._frees_gradients = None
+        _remember_signatures(self)
+
+    def _call_batch_hook(self, hook_name: str, *args: Any) -> Any:
+        """Private to Lightning, which warns beside a DataModule if the public hook is replaced."""
+        batch = args[0]
+        if hook_name != "transfer_batch_to_device" or type(batch) is not dict or self._user_moves():
+            return super()._call_batch_hook(hook_name, *args)
+        # Lightning would ask every length and index whether it can be moved.
+        movable = {name: value for name, value in batch.items() if not _stays_on_host(value)}
+        return batch | self.transfer_batch_to_device(movable, *args[1:])
+
+    def _user_moves(self) -> bool:
+        data = getattr(self._trainer, "datamodule", None)
+        owners = [self] if data is None else [self, data]
+        hooks = (getattr(owner.transfer_batch_to_device, "__func__", None) for owner in owners)
+        return any(hook is not DataHooks.transfer_batch_to_device for hook in hooks)
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> int | None:
+        """Lightning drops the last step's gradients only after forward, at the peak of memory."""
+        trainer = self.trainer
+        if self._frees_gradients is None:
+            self._frees_gradients = self.automatic_optimization and not self._awaits_zero_grad()
+        if self._frees_gradients and batch_idx % trainer.accumulate_grad_batches == 0:
+            for optimizer in trainer.optimizers:
+                for group in optimizer.param_groups:
+                    for weight in group["params"]:
+                        weight.grad = None
+        return None
+
+    def _awaits_zero_grad(self) -> bool:
+        """Whether anyone reads the gradients at Lightning's moment, or clears them differently."""
+        hooks = ("on_before_zero_grad", "optimizer_zero_grad")
+        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        return (
+            any(is_overridden(hook, self, LightningModule) for hook in hooks)
+            or any(is_overridden(hooks[0], callback, Callback) for callback in callbacks)
+            or any(type(o).zero_grad is not Optimizer.zero_grad for o in self.trainer.optimizers)
+        )
+
+
+def _stays_on_host(value: Any) -> bool:
+    kind = type(value)
+    members = value.values() if kind is dict else value if kind is list else (value,)
+    return _HOST_VALUES.issuperset(map(type, members))
+
+
+def _remember_signatures(module: nn.Module) -> None:
+    """`inspect` takes a function's `__signature__` if it has one. This sets it to the true one."""
+    for kind in {type(part) for part in module.modules()}:
+        for name in _INSPECTED:
+            method = getattr(kind, name, None)
+            # Of a decorated function, Lightning reads the wrapper's and transformers the inner one.
+            if isinstance(method, FunctionType) and not hasattr(method, "__wrapped__"):
+                method.__signature__ = inspect.signature(method)  # type: ignore[attr-defined]

@@ -15,14 +15,15 @@ from relit.runtime.log import log, warning_on_failure
 from relit.runtime.seeds import globals_kept
 from relit.strategies import ShardedStrategy
 from relit.tasks.handshake import DrawsPictures
-from relit.tasks.sheets import sheet
+from relit.tasks.named_sets import loader_names, prefix_of
+from relit.tasks.sheets import sheets
 
 
 class ImageLogger(Callback):
     """Saves inputs and reconstructions under `images/`, and sends them to W&B and TensorBoard.
 
     `relit fit` adds one to every pixel module. It draws rank zero's first examples of each
-    validation and test, and the first training batch of each epoch.
+    validation and test, for each named set, and the first training batch of each epoch.
 
     Args:
         num_examples: Examples in each picture. 0 turns the pictures off.
@@ -38,6 +39,7 @@ class ImageLogger(Callback):
         self.num_examples = num_examples
         self.every_n_steps = every_n_steps
         self._examples: list[dict[str, np.ndarray]] = []
+        self._loader = 0
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit" and not isinstance(pl_module, DrawsPictures):
@@ -57,7 +59,7 @@ class ImageLogger(Callback):
             self._publish(trainer, pl_module, "train")
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._examples = []
+        self._examples, self._loader = [], 0
 
     def on_validation_batch_end(
         self,
@@ -68,14 +70,24 @@ class ImageLogger(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
+        if dataloader_idx != self._loader:  # Named sets come one after another.
+            self._publish_set(trainer, pl_module)
+            self._loader = dataloader_idx
         self._collect(trainer, pl_module, batch, predict=True)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._publish(trainer, pl_module, "test" if trainer.testing else "eval")
+        self._publish_set(trainer, pl_module)
 
     on_test_start = on_validation_start
     on_test_batch_end = on_validation_batch_end
     on_test_epoch_end = on_validation_epoch_end
+
+    def _publish_set(self, trainer: Trainer, module: LightningModule) -> None:
+        names = loader_names(
+            trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+        )
+        name = names[self._loader] if self._loader < len(names) else str(self._loader)
+        self._publish(trainer, module, prefix_of("test" if trainer.testing else "eval", name))
 
     @warning_on_failure("a picture was not drawn")
     def _collect(self, trainer: Trainer, module: Any, batch: Any, predict: bool) -> None:
@@ -98,22 +110,17 @@ class ImageLogger(Callback):
         examples, self._examples = self._examples, []
         if not (examples and trainer.is_global_zero):
             return
-        sheets = {}
-        for name in examples[0]:
-            caption = "" if name == "image_input" else module.picture_caption
-            sheets[name] = sheet([{name: example[name]} for example in examples], caption)
-        if len(sheets) > 1:
-            sheets["reconstruction"] = sheet(examples, module.picture_caption)
+        drawn = sheets(examples, module.picture_caption)
         # Outside a fit the step says nothing about the weights, which may come from an export.
         step = f"-{trainer.global_step:07}" if trainer.state.fn == "fit" else ""
         run = RunDirectory(trainer.default_root_dir)
-        for name, image in sheets.items():
+        for name, image in drawn.items():
             path = run.claim(run.root / "images" / f"{prefix}_{name}{step}.png")
             with atomic.replacing(path) as partial:
                 image.save(partial, "PNG")
             with globals_kept():
                 _send(trainer, f"{prefix}_{name}", image)
-        if len(sheets) > 1 and not step:
+        if len(drawn) > 1 and not step:
             log.info(f"the pictures are in {path}")
 
 

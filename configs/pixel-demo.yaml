@@ -46,4 +46,4 @@ trainer:
     - class_path: MinLRCosine
       init_args: {warmup_steps: 50, min_lr: 1e-4}
     - class_path: ImageLogger
-      init_args: {num_examples: 15}
+      init_args: {num_examples: 8}

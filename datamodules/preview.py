@@ -12,10 +12,8 @@ from PIL import Image
 from relit.patches import unpatchify
 from relit.tasks.batches import CausalLMBatch, PixelBatch, QABatch, Seq2SeqBatch
 from relit.tasks.pairs import IGNORED
-from relit.tasks.sheets import sheet
+from relit.tasks.sheets import HIDDEN_GREY, sheet
 from relit.tasks.targets import lengths_and_targets
-
-_HIDDEN_GREY = 160
 
 
 class Preview(list[dict[str, str]]):
@@ -96,7 +94,7 @@ def patches(batch: PixelBatch, config: Any) -> Image.Image:
     versions = {"image_input": inputs.patches}
     if inputs.mask.any():
         hidden = torch.from_numpy(inputs.mask)[:, None]
-        versions["masked"] = inputs.patches.masked_fill(hidden, _HIDDEN_GREY)
+        versions["masked"] = inputs.patches.masked_fill(hidden, HIDDEN_GREY)
     examples: list[dict[str, Any]] = [{} for _ in range(inputs.num_examples)]
     for name, values in versions.items():
         for example, own in zip(examples, inputs.split(values), strict=True):

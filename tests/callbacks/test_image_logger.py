@@ -11,6 +11,7 @@ from relit.datamodules import ScreenshotDataModule
 from relit.patches import standardize
 from relit.rendering import TextRenderer
 from relit.tasks.sheets import sheet
+from tests.support.pictures import contains
 from tests.support.tiny_pixels import WORDS, examples, lm, mae, texts, trainer
 
 NAMES = ["eval_image_input", "eval_image_pred", "eval_image_pred_mask", "eval_reconstruction"]
@@ -21,11 +22,6 @@ def fit(folder, module, *callbacks, **options):
     torch.manual_seed(1)
     trainer(folder, callbacks=list(callbacks), **{"max_epochs": 2} | options).fit(module, data)
     return module
-
-
-def contains(whole, part):
-    rows = np.lib.stride_tricks.sliding_window_view(whole[..., 1], part.shape[:2])
-    return any((rows[:, left] == part[..., 1]).all(axis=(1, 2)).any() for left in (8, 72))
 
 
 def test_a_perfect_prediction_is_drawn_as_the_input_and_masks_are_tinted():
@@ -43,6 +39,19 @@ def test_a_perfect_prediction_is_drawn_as_the_input_and_masks_are_tinted():
     assert mae({"norm_pix_loss": False}).picture_caption == ""
 
 
+def test_the_overview_shows_what_was_hidden_and_only_the_predictions_for_that():
+    module = mae().eval()
+    mask = [index in (1, 2) for index in range(64)]
+    batch = examples(module, [{"text": "salt and iron", "patch_mask": mask}])
+    (images,) = module.pictures(batch, 1, predict=True)
+    original, predicted = (images[name][:, :80] for name in ("image_input", "image_pred"))
+    masked, filled = original.copy(), original.copy()
+    masked[:, 16:48], filled[:, 16:48] = 160, predicted[:, 16:48] * [1, 0.93, 0.6]
+    overview = sheet([images])
+    assert all(contains(overview, row, zoom=2) for row in (masked, filled, original))
+    assert not contains(overview, predicted, zoom=2)
+
+
 def test_a_decoder_has_no_overlay_and_leaves_unattended_patches_black():
     module = lm().eval()
     batch = examples(module, [{"text": "salt"}])
@@ -55,12 +64,12 @@ def test_a_decoder_has_no_overlay_and_leaves_unattended_patches_black():
 def test_a_full_strip_is_folded_into_lines_with_nothing_lost():
     strip = np.array(TextRenderer().render(" ".join(WORDS * 30)).image)
     folded = np.array(sheet([{"image_input": strip, "image_pred": 255 - strip}]))
-    assert folded.shape[1] < 900
+    assert folded.shape[1] < 1000
     for start in (0, 768 * 5, 768 * 10):
         line = strip[:, start : start + 768]
         assert contains(folded, line) and contains(folded, 255 - line)
     short = np.array(TextRenderer().render("salt").image)
-    assert sheet([{"image_input": short}]).height < 40
+    assert sheet([{"image_input": short}]).height < 100
 
 
 def test_pictures_are_of_fixed_examples_and_do_not_change_training(tmp_path):
@@ -108,9 +117,9 @@ def test_reconstruct_shows_the_text_and_leaves_the_module_as_it_was(make):
     module = make()
     state = torch.get_rng_state()
     picture = module.reconstruct("salt and iron")
-    prefix = {} if make is mae else {"prefix": ""}
+    prefix, zoom = ({}, 2) if make is mae else ({"prefix": ""}, 3)
     image = TextRenderer(width=240, **prefix).render("salt and iron").image
-    assert contains(np.array(picture), np.array(image)[:, :80])
+    assert contains(picture, np.array(image)[:, :80], zoom)
     assert picture.tobytes() == module.reconstruct("salt and iron").tobytes()
     assert module.model.training and torch.equal(torch.get_rng_state(), state)
-    assert contains(np.array(module.reconstruct(image)), np.array(image)[:, :80])
+    assert contains(module.reconstruct(image), np.array(image)[:, :80], zoom)

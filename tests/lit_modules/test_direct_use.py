@@ -20,6 +20,7 @@ from relit.datamodules import (
 from relit.lit_modules import CausalLMModule, PixelLMModule, PixelMAEModule, QAModule, Seq2SeqModule
 from relit.rendering import TextRenderer
 from tests.support import tiny_causal, tiny_pixels, tiny_qa, tiny_seq2seq
+from tests.support.pictures import contains
 from tests.support.toy_module import quiet_trainer
 
 
@@ -162,14 +163,14 @@ def test_screenshots_are_shown_as_the_renderer_draws_them():
     shown = np.array(ScreenshotDataModule(["salt and iron"], patch_mask_ratio=0.5).show_batch())
     drawn = np.array(TextRenderer().render("salt and iron").image.convert("RGB"))
     end = np.flatnonzero((drawn < 255).any(axis=(0, 2)))[-1]  # A black patch follows the text.
-    assert end > 50 and np.array_equal(shown[8:24, 72 : 72 + end], drawn[:, :end])
-    assert (shown[26:42, 72:] != shown[8:24, 72:]).any()
+    assert end > 50 and contains(shown, drawn[:, :end], zoom=2)
+    assert contains(shown, np.full((16, 16, 3), 160, np.uint8), zoom=2)
 
 
 def test_photos_are_shown_whole_and_masked():
     module, (photo,) = tiny_pixels.mae(tiny_pixels.PHOTO), photos(1)
     shown = np.array(ImageDataModule(val=[photo], eval_crop=1).show_batch(module, split="val"))
-    whole, masked = shown[24:56, 8:40], shown[24:56, 42:74]
+    masked, whole = shown[40:296:8, 16:272:8], shown[40:296:8, 275:531:8]
     assert np.array_equal(whole, photo) and (masked != whole).mean() == 0.75
 
 

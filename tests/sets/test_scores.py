@@ -44,7 +44,7 @@ def scored(folder, module, data):
 
 @pytest.mark.parametrize(
     ("task", "streaming"),
-    [(questions, False), (questions, True), (pairs, False)],
+    [(questions, False), (questions, True), (pairs, False), (screenshots, False)],
 )
 def test_each_set_gets_the_scores_and_files_that_it_gets_alone(task, streaming, tmp_path):
     module, kind, records, options = task(tmp_path)

@@ -10,12 +10,17 @@ from torch.nn import functional as F
 from relit.models.pixel.batch import PatchBatch
 from relit.models.pixel.config import PatchConfig, PixelLMConfig
 from relit.patches import unpatchify
+from relit.tasks.sheets import HIDDEN_GREY, is_strip
+
+# It turns paper yellow, and leaves ink dark.
+_HIGHLIGHT = np.array([1.0, 0.93, 0.6])
 
 
 def pictures(network: Any, batch: PatchBatch, limit: int, predict: bool) -> list[dict[str, Any]]:
-    """The first examples' `image_input` and, if `predict`, `image_pred` and `image_pred_mask`.
+    """The first examples' `image_input` and, if `predict`, `image_pred`.
 
-    Call it in eval mode if `predict`.
+    A network that masks adds `image_pred_mask`, and `masked` and `filled` for the overview. Call
+    it in eval mode if `predict`.
     """
     config, batch = network.config, batch.first(limit)
     causal = isinstance(config, PixelLMConfig)
@@ -30,6 +35,9 @@ def pictures(network: Any, batch: PatchBatch, limit: int, predict: bool) -> list
         if not causal:
             overlay = _assembled(config, torch.where(mask[:, None], predicted, true))
             hidden = _assembled(config, mask[:, None].expand_as(true).to(torch.uint8), 0)
+            images["masked"] = _assembled(config, true.masked_fill(mask[:, None], HIDDEN_GREY))
+            marked = hidden.astype(bool) & is_strip(overlay)  # A photo keeps its own colours.
+            images["filled"] = np.where(marked, overlay * _HIGHLIGHT, overlay).astype(np.uint8)
             red = np.rint(0.7 * overlay[..., 0] + 76.5)
             overlay[..., 0] = np.where(hidden[..., 0], red, overlay[..., 0])
             images["image_pred_mask"] = overlay

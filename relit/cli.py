@@ -25,6 +25,7 @@ from relit.workflow.equipment import equip, trainer_options, watching_the_build
 from relit.workflow.options.parser import Parser
 from relit.workflow.options.splits import let_later_splits_win
 from relit.workflow.other_evaluations import results_folder
+from relit.workflow.recording import recording
 from relit.workflow.results import report
 from relit.workflow.saved_config import SavedConfig
 
@@ -126,7 +127,7 @@ class RelitCLI(LightningCLI):
             trainer = super().instantiate_trainer(**trainer_options(options, self._output.root))
         except ValueError as error:
             raise RelitError(f"trainer: {error}") from error
-        if self.subcommand == "fit":
+        if self.subcommand != "predict":
             trainer.callbacks.append(SavedConfig(self._config_text()))  # type: ignore[attr-defined]
         if precision := self.config[self.subcommand].matmul_precision:
             trainer.callbacks.append(_MatmulPrecision(precision))  # type: ignore[attr-defined]
@@ -208,7 +209,8 @@ class RelitCLI(LightningCLI):
             self._run.claim(output.root)
             SavedConfig(self._config_text()).write(output)
             log.info(f"the run's own results are kept; these go to {output.root}")
-        scores = evaluate(model, datamodule=data, verbose=False)
+        with recording(self.trainer, model, data):
+            scores = evaluate(model, datamodule=data, verbose=False)
         results = report(self.trainer, prefix, scores, data)
         if writes and output.finished:
             atomic.write_json(output.all_results, atomic.read_json(output.all_results) | results)

@@ -107,6 +107,10 @@ def move_tensorboard(logger: TensorBoardLogger, folder: Path) -> None:
         logger._root_dir = str(folder)
 
 
+def move_wandb(logger: WandbLogger, folder: Path) -> None:
+    logger._save_dir = logger._wandb_init["dir"] = str(folder)
+
+
 def wandb_options(logger: WandbLogger) -> dict[str, Any]:
     """The arguments that the logger will give, or gave, to `wandb.init`."""
     return logger._wandb_init

@@ -63,7 +63,9 @@ def logged_events(trainer: Trainer, run: RunDirectory) -> list[Path]:
     folders = [
         run.root / logger.name
         for logger in trainer.loggers
-        if isinstance(logger, TensorBoardLogger) and logger.save_dir == "." and logger.name
+        if isinstance(logger, TensorBoardLogger)
+        and logger.save_dir in (".", str(run.root))
+        and logger.name
     ]
     names = ("events.out.tfevents.*", "hparams.yaml")
     return [path for folder in folders for name in names for path in folder.glob(name)]

@@ -1,10 +1,11 @@
 """Pointing a trainer's loggers and checkpoints at the run directory."""
 
 import uuid
+from pathlib import Path
 
 from lightning import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
+from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from relit.run.directory import RunDirectory
@@ -42,11 +43,18 @@ def metrics_logger(trainer: Trainer) -> MetricsLogger | None:
     return next((one for one in trainer.loggers if isinstance(one, MetricsLogger)), None)
 
 
+def place_logger(logger: Logger, root: Path) -> None:
+    """For a logger, the folder "." means the run directory."""
+    if isinstance(logger, TensorBoardLogger) and logger.save_dir == ".":
+        lightning_state.move_tensorboard(logger, root)
+    if isinstance(logger, WandbLogger) and lightning_state.wandb_options(logger)["dir"] == ".":
+        lightning_state.move_wandb(logger, root)
+
+
 def anchor_loggers(trainer: Trainer, run: RunDirectory) -> None:
-    """For a logger, the folder "." means the run directory, and no W&B id means the run's."""
+    """Place the loggers, and give the run's W&B id to one that has none."""
     for logger in trainer.loggers:
-        if isinstance(logger, TensorBoardLogger) and logger.save_dir == ".":
-            lightning_state.move_tensorboard(logger, run.root)
+        place_logger(logger, run.root)
         if isinstance(logger, WandbLogger) and trainer.is_global_zero:
             _keep_wandb_run(logger, run)
 
@@ -61,8 +69,6 @@ def flush_loggers(trainer: Trainer, exit_code: int = 0) -> None:
 
 def _keep_wandb_run(logger: WandbLogger, run: RunDirectory) -> None:
     options = lightning_state.wandb_options(logger)
-    if options["dir"] == ".":
-        options["dir"] = str(run.root)
     if options["id"] is not None:
         return
     started = lightning_state.started_wandb_run(logger)

@@ -44,6 +44,7 @@ class RunDirectory:
         self.progress = self.root / "progress.json"
         self.skipped = self.root / "skipped.jsonl"
         self.revisions = self.root / "revisions.json"
+        self.attempts = self.root / "attempts.jsonl"
         self.lock = self.root / ".lock"
         self.wandb_id = self.root / "wandb_id.txt"
         self.all_results = self.results("all")

@@ -41,6 +41,8 @@ def run_files(root: Path) -> list[Path]:
         found += filter(is_saved_config, _matches(root, ["config.yaml", "config.resolved.yaml"]))
         if _starts_with(root / "metrics.csv", b"step,epoch"):
             found.append(root / "metrics.csv")
+        if _starts_with(root / "attempts.jsonl", b'{"started": '):
+            found.append(root / "attempts.jsonl")
         found += [path for path in root.glob("checkpoints/*.ckpt") if holds(path, _STAMP)]
         found += _matches(root, ["wandb_id.txt", "images/train_image_input-*.png"])
         found += [weights.parent for weights in root.glob("epochs/[0-9]*/*.safetensors")]

@@ -16,6 +16,7 @@ from relit.callbacks.opening_line import OpeningLine
 from relit.callbacks.progress_lines import ProgressLines
 from relit.callbacks.resume import lightning_state
 from relit.callbacks.resume.metrics_logger import MetricsLogger
+from relit.callbacks.resume.trainer_setup import place_logger
 from relit.tasks.handshake import DrawsPictures
 
 _WATCH_OPTIONS = ("signal", "exit_code", "hang_minutes", "grace_seconds")
@@ -33,7 +34,9 @@ def trainer_options(given: Any, root: Path) -> dict[str, Any]:
         options["enable_checkpointing"] = any(isinstance(c, Checkpoint) for c in callbacks)
     if given.logger is not False:
         loggers = [] if given.logger is True else _as_list(given.logger)
-        options["logger"] = [MetricsLogger(root), *loggers]
+        for logger in loggers:
+            place_logger(logger, root)
+        options["logger"] = [*loggers, MetricsLogger(root)]  # The first is `self.logger`.
     return options
 
 

@@ -23,6 +23,7 @@ from .equipment import equip
 from .evaluation_sets import refuse_unfit_for_sets
 from .finished import is_finished
 from .limits import checking_limits
+from .recording import recording
 from .results import report, training_results
 from .saved_config import SavedConfig
 
@@ -41,8 +42,9 @@ def fit(
 ) -> dict[str, float]:
     """Do what `relit fit` does, in the trainer's `default_root_dir`. Call it again to resume.
 
-    It trains, exports, validates and tests. It writes `checkpoints/`, `metrics.csv`, `curves.png`,
-    `model/`, each split's results and predictions, `run.json` and last `all_results.json`.
+    It trains, exports, validates and tests, and gives the loggers the config. It writes
+    `attempts.jsonl`, `checkpoints/`, `metrics.csv`, `curves.png`, `model/`, each split's results
+    and predictions, `run.json`, and last `all_results.json`.
 
     Args:
         trainer: It is given a `Requeue` unless it has one.
@@ -80,7 +82,8 @@ def fit(
         inputs = {name: model.hparams.get(name) for name in ("pretrained", "tokenizer")}
         starting_over.refuse_to_move(run, inputs | {"ckpt_path": ckpt_path})
         refuse_foreign_outputs(trainer, model, datamodule, run)  # A refusal must move nothing.
-    with requeue._owning(trainer, start_over):
+    recorded = recording(trainer, model, datamodule, description["settings"])
+    with requeue._owning(trainer, start_over), recorded:
         if start_over and trainer.is_global_zero:
             _restore_config(trainer, run)
         # The other ranks may see the old run while rank zero moves it.
@@ -132,11 +135,11 @@ def _scored_splits(
 def refuse_foreign_outputs(
     trainer: Trainer, model: LightningModule, data: LightningDataModule | None, run: RunDirectory
 ) -> None:
-    """Check now the names that are written only after training."""
+    """Check now the names that are written only once training has begun."""
     scored = _scored_splits(trainer, model, data)
     results_files = (run.results(prefix) for prefix in ("train", *scored))
     pictures = [run.curves] if trainer.loggers else []
-    run.refuse_foreign(run.model, run.finished_with, *results_files, *pictures)
+    run.refuse_foreign(run.model, run.finished_with, run.attempts, *results_files, *pictures)
     if exports_adapter(model):
         run.refuse_foreign(run.adapter)
     refuse_foreign_predictions(run, model, data, *scored)

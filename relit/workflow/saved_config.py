@@ -8,7 +8,7 @@ from relit.runtime import atomic
 
 class SavedConfig(Callback):
     def __init__(self, text: str) -> None:
-        self._text = text
+        self.text = text
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit" and trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
@@ -21,4 +21,4 @@ class SavedConfig(Callback):
             self.write(RunDirectory(trainer.default_root_dir))
 
     def write(self, run: RunDirectory) -> None:
-        atomic.write_text(run.claim(run.config), self._text)
+        atomic.write_text(run.claim(run.config), self.text)

@@ -55,13 +55,14 @@ def intact(root, *names):
 WRITTEN_BY_ANY_FIT = [
     *("all_results.json", "progress.json", "metrics.csv", ".lock", "checkpoints/resume-3.ckpt")
 ]
-WRITTEN_AT_THE_END = [
+WRITTEN_BY_RELIT_FIT = [
     *("model/model.safetensors", "model/__init__.py", "model", "epochs/2/notes.txt", "run.json"),
     *("curves.png", "train_results.json", "eval_results.json", "test_results.json"),
+    "attempts.jsonl",
 ]
 
 
-@pytest.mark.parametrize("name", WRITTEN_BY_ANY_FIT + WRITTEN_AT_THE_END)
+@pytest.mark.parametrize("name", WRITTEN_BY_ANY_FIT + WRITTEN_BY_RELIT_FIT)
 @pytest.mark.parametrize("start_over", [False, True])
 def test_a_users_file_in_the_way_is_refused_before_training(name, start_over, tmp_path):
     put(tmp_path, name)

@@ -15,7 +15,7 @@ from relit.run import versions
 from relit.runtime.errors import RelitError
 from relit.tasks.batches import PixelBatch
 from relit.tasks.handshake import DataInfo
-from relit.tasks.labels import LabelSet
+from relit.tasks.labels import GivenLabel, LabelSet
 from relit.tasks.masking import SPAN_WEIGHTS, masked_count, span_mask
 from relit.tasks.screenshots import in_channels_of, on_white_page, portable, renderer_for
 
@@ -69,9 +69,9 @@ class ScreenshotDataModule(TaskDataModule):
     drawn_tokens: int = 256
     sequence_length: int = 768
     unscored_tokens: int = 0
-    classes: list[Any] | None = None
+    classes: list[GivenLabel] | None = None
     regression: bool | None = None
-    label_words: dict[Any, Any] | None = None
+    label_words: dict[Any, GivenLabel] | None = None
     token_dtype: TokenDtype | None = None
 
     record_fields = screenshot_records.FIELDS

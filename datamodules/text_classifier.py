@@ -11,7 +11,7 @@ import torch
 
 from relit.runtime.errors import RelitError
 from relit.tasks.handshake import DataInfo
-from relit.tasks.labels import LabelSet, as_number
+from relit.tasks.labels import GivenLabel, LabelSet, as_number
 from relit.tasks.texts import MAX_LENGTH, PUBLISHED_CLASSES, encoded, fitting_length
 
 from .pipeline.checking import as_text, required
@@ -38,7 +38,7 @@ class TextClassifierDataModule(TaskDataModule):
     """
 
     max_length: int | None = None
-    classes: list[Any] | None = None
+    classes: list[GivenLabel] | None = None
     regression: bool | None = None
 
     record_fields = ("text", "text_pair", "label", "id")

@@ -12,6 +12,9 @@ import numpy as np
 
 from relit.runtime.errors import RelitError
 
+# Under `Any`, or with `str` later, the parser would read a config's quoted 'no' or '01' again.
+GivenLabel = str | int | float | bool
+
 
 @dataclass(frozen=True)
 class LabelSet:

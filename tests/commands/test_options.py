@@ -143,6 +143,20 @@ def test_another_datamodule_may_take_both():
     assert (data.init_args.val, data.init_args.val_fraction) == ("dev.json", 0.5)
 
 
+@pytest.mark.parametrize("kind", ["TextClassifierDataModule", "ScreenshotDataModule"])
+@pytest.mark.parametrize("in_file", [True, False])
+def test_quoted_labels_stay_text(kind, in_file, tmp_path):
+    given = {"classes": ["no", "01", "null", "a: b", 0, 1.5, True]}
+    if kind == "ScreenshotDataModule":
+        given["label_words"] = {"01": "no", "no": 1}
+    (tmp_path / "a.yaml").write_text(json.dumps({"data": {"class_path": kind, "init_args": given}}))
+    flags = [f"--data={kind}", *(f"--data.{name}={json.dumps(given[name])}" for name in given)]
+    options = [f"--config={tmp_path}/a.yaml"] if in_file else flags
+    cli = ParsingCLI(["fit", f"--model={Regressor.__module__}.Regressor", *options])
+    parsed = cli.config.fit.data.init_args
+    assert repr({name: parsed[name] for name in given}) == repr(given)
+
+
 def fit(folder, **limits):
     trainer = quiet_trainer(default_root_dir=folder, **limits)
     return relit.fit(trainer, Regressor(), BaseDataModule(Noisy(7), Noisy(3), batch_size=2))

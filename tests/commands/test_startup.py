@@ -1,12 +1,14 @@
 """What the command does before the first step, seen in fresh interpreters."""
 
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 
 from relit import datamodules, lit_modules
+from relit.commands import startup
 from tests.support import tiny_qa
 
 FIT = """
@@ -71,3 +73,37 @@ def test_a_task_imports_only_what_it_uses(tmp_path):
     assert "relit.lit_modules.qa" in report["modules"]
     assert unused & set(report["modules"]) == set()
     assert report["collects"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads GNU OpenMP's report")
+def test_torchs_threads_do_not_spin_beside_a_busy_process():
+    settings = {k: v for k, v in os.environ.items() if "OMP_" not in k}
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            done = subprocess.run(
+                [sys.executable, "-m", "relit", "check", "--help"],
+                env=settings | {"OMP_DISPLAY_ENV": "verbose"},
+                capture_output=True,
+                text=True,
+            )
+        finally:
+            busy.kill()
+    assert "GOMP_SPINCOUNT = '0'" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("percents", "given", "policy"),
+    [
+        ([0, 100, 0], {}, "PASSIVE"),
+        ([5, 5, 100], {}, None),  # The busy core is another job's.
+        ([100, 100, 0], {"OMP_WAIT_POLICY": "ACTIVE"}, "ACTIVE"),
+    ],
+)
+def test_only_load_on_its_own_cores_changes_how_threads_wait(percents, given, policy, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "environ", settings := dict(given))
+        patch.setattr(os, "sched_getaffinity", lambda process: {0, 1}, raising=False)
+        patch.setattr(startup.psutil, "cpu_percent", lambda *args, **kwargs: percents)
+        startup.share_busy_cores()
+    assert settings.get("OMP_WAIT_POLICY") == policy

@@ -21,6 +21,7 @@ from relit.run.weights import exported_checkpoint, load_weights, newest_checkpoi
 from relit.runtime import atomic
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
+from relit.strategies.sharded import building_for
 from relit.workflow.equipment import equip, trainer_options, watching_the_build
 from relit.workflow.options.parser import Parser
 from relit.workflow.options.splits import let_later_splits_win
@@ -113,7 +114,8 @@ class RelitCLI(LightningCLI):
         model.dict_kwargs = {**model.get("dict_kwargs", {}), "_trained_source": source}
         instantiators = [(_make_module, LightningModule, True)]
         commits = {} if self._starts_over() else revisions.recorded(self._run)
-        with self._watching(options.trainer), revisions.pinning(commits):
+        building = building_for(options.trainer.strategy)
+        with self._watching(options.trainer), revisions.pinning(commits), building:
             self.config_init = self.parser.instantiate(config, instantiators=instantiators)
         self.model = self.config_init[self.subcommand].model
         self.datamodule = self.config_init[self.subcommand].get("data")

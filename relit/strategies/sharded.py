@@ -1,11 +1,12 @@
 """The strategy that splits weights, gradients and optimiser state between the ranks."""
 
+import pkgutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from lightning.fabric.plugins.collectives.torch_collective import default_pg_tim
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from relit.models.sharding.deferred import Deferred, deferring
 from relit.models.sharding.unused import UnusedWeights
@@ -120,13 +122,9 @@ class ShardedStrategy(DDPStrategy):
 
     def _shard_once(self) -> None:
         # Only here, as importing FSDP2 would slow every start.
-        from torch.distributed.device_mesh import init_device_mesh
-
-        from relit.models.sharding.layers import find_layers
         from relit.models.sharding.shards import Shards
 
         module, precision = self._module, self.precision_plugin.precision
-        refuse_unshardable(module.trainer, module, precision)
         autocast = torch.bfloat16 if precision == "bf16-mixed" else None
         if _STATE in vars(module):
             if self._shards.autocast != autocast:
@@ -138,17 +136,30 @@ class ShardedStrategy(DDPStrategy):
             self._layer_sync.apply(module)
         self.precision_plugin.convert_module(module)
         _turn_off_layerdrop(module)
-        axes = {"nodes": self.num_nodes, "shards": self.num_processes}
-        if not (self.within_nodes and self.num_nodes > 1):
-            axes = {"shards": self.world_size}
-        mesh = init_device_mesh(self.root_device.type, (*axes.values(),), mesh_dim_names=(*axes,))
-        layers = find_layers(module, self.layers)
+        layers, mesh = self._layers_of(module, module.trainer, precision), self._mesh()
         shards = Shards(module, layers, mesh, self.root_device, autocast)
         for buffer in module.buffers():
             dist.broadcast(buffer, 0)
         host_group = dist.new_group(backend="gloo", timeout=self._timeout)
         vars(module)[_STATE] = shards, UnusedWeights(shards.units, host_group)
-        log.info(f"sharded {len(layers):,} layers across {axes['shards']:,} ranks")
+        log.info(f"sharded {len(layers):,} layers across {mesh.size(-1):,} ranks")
+
+    def _layers_of(self, module: LightningModule, trainer: Trainer, precision: Any) -> list[Any]:
+        """It refuses what cannot be sharded. `relit check` asks too, with a trainer of its own."""
+        from relit.models.sharding.layers import find_layers  # It imports transformers.
+
+        refuse_unshardable(trainer, module, precision)
+        return find_layers(module, self.layers)
+
+    def _mesh(self) -> DeviceMesh:
+        """`init_device_mesh` would give its groups torch's timeout, and not the strategy's."""
+        kind, world = self.root_device.type, cast(dist.ProcessGroup, dist.group.WORLD)
+        if not (self.within_nodes and self.num_nodes > 1):
+            return DeviceMesh.from_group(world, kind, mesh_dim_names=("shards",))
+        grid = torch.arange(self.world_size).view(self.num_nodes, -1)
+        axes = (grid.T.tolist(), grid.tolist())
+        groups = [dist.new_subgroups_by_enumeration(axis, self._timeout)[0] for axis in axes]
+        return DeviceMesh.from_group(groups, kind, grid, mesh_dim_names=("nodes", "shards"))
 
     def _tell_of_generation(self, trainer: Trainer) -> None:
         is_fit = trainer.state.fn == "fit"
@@ -254,6 +265,14 @@ class ShardedStrategy(DDPStrategy):
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
             weights.load_optimizer(optimizer, state)
+
+
+def building_for(strategy: Any) -> AbstractContextManager[None]:
+    """What `trainer.init_module()` does, for a config's strategy before there is a trainer."""
+    path = None if isinstance(strategy, str) else strategy.get("class_path")
+    kind = pkgutil.resolve_name(path) if path else None
+    is_ours = isinstance(kind, type) and issubclass(kind, ShardedStrategy)
+    return deferring() if is_ours else nullcontext()
 
 
 def _turn_off_layerdrop(module: LightningModule) -> None:

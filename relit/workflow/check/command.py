@@ -28,6 +28,8 @@ from relit.datamodules.pipeline.description import SPLITS
 from relit.datamodules.pipeline.policy import Policy
 from relit.run import revisions
 from relit.runtime.errors import RelitError
+from relit.strategies import ShardedStrategy
+from relit.strategies.refusals import refuse_unexportable
 
 from ..equipment import trainer_options
 from .examples import example_lines, printable
@@ -94,6 +96,7 @@ class _CheckCLI(RelitCLI):
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         given = self.config_init["fit"].trainer
         _refuse_unknown_hardware(given)
+        refuse_unexportable(given.strategy)
         self._ranks, self._ranks_are_known = _ranks(given)
         options = trainer_options(given, self._scratch) | _STAND_IN
         options |= {"default_root_dir": self._scratch, "plugins": [LightningEnvironment()]}
@@ -132,6 +135,9 @@ class _CheckCLI(RelitCLI):
                 outlook = rehearse(
                     self.trainer, model, data, self._run, ranks=self._ranks, **options
                 )
+                given = self.config_init["fit"].trainer
+                if isinstance(given.strategy, ShardedStrategy):
+                    given.strategy._layers_of(model, self.trainer, given.precision)
                 if not isinstance(data, BaseDataModule):
                     self._read_own_loaders()
                 _say("", *self._steps(outlook))

@@ -66,7 +66,7 @@ def labels_of(
     data: Labelled,
     own: LabelSet | None,
     records: Callable[[str], Any],
-    words: Mapping[Any, str] | None = None,
+    words: Mapping[Any, Any] | None = None,
     renamed: Callable[[str], str] = str,
 ) -> LabelSet:
     """The run's labels. The training records are read only to fit, or for a model with none."""
@@ -116,7 +116,7 @@ def choose_labels(
     training: Any,
     classes: Sequence[Any] | None,
     regression: bool | None,
-    words: Mapping[Any, str] | None,
+    words: Mapping[Any, Any] | None,
 ) -> LabelSet:
     """`own` is a fine-tuned model's; `training` is the table of records, if they are to be read."""
     if classes is not None and regression:

@@ -77,10 +77,13 @@ def _option_rows(action: Action, required: set[str]) -> Iterator[str]:
     text = _REWORDED.get(action.dest) or _plain(action.help or "")
     if action.dest.rpartition(".")[0] == "trainer":  # Lightning's manual has the rest.
         text = re.split(r"(?<=\.)\s+(?=[A-Z])", text)[0]
+    choices = [one for one in _choices(getattr(action, "_typehint", None)) if one]
     if action.dest in _PACKAGES:
         text = f"{', '.join(task_classes(_PACKAGES[action.dest]))}, or your own module.Class."
-    elif choices := [one for one in _choices(getattr(action, "_typehint", None)) if one]:
-        text += "" if all(one in text for one in choices) else f" One of {', '.join(choices)}."
+    elif any(one not in text for one in choices):
+        text += (
+            f" One of {', '.join(choices)}." if choices[1:] else f" It may also be {choices[0]}."
+        )
     if action.dest in required:
         text += " Required."
     elif action.default not in (None, SUPPRESS):

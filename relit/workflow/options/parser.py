@@ -18,7 +18,7 @@ class Parser(LightningArgumentParser):
     def format_help(self, *args: Any) -> str:
         return super().format_help(*args) if self._subcommands_action else short_help(self)
 
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:  # type: ignore[override]
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         super().error(with_nearest_option(message, getattr(ex, "subcommand_parser", self)), ex)
 
     def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Any:

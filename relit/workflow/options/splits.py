@@ -17,7 +17,7 @@ _RIVALS = {
 
 
 class _Overriding(Action):
-    def __call__(self, parser: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+    def __call__(self, parser: Any, config: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
         before = _given(config)
         super().__call__(parser, config, *args, **kwargs)
         after = _given(config)

@@ -7,7 +7,6 @@ from lightning import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from relit.run.store.tensors import is_sharded, laid_out_like, local
 from relit.runtime import ranks
 
 
@@ -36,17 +35,12 @@ class PendingGradients:
         """Each rank's unused gradients. Runs on all ranks."""
         if not self._is_manual:
             return []
-        unused = self._unused()
-        if any(map(is_sharded, self._module.parameters())):
-            # These are averaged already, and a rank's slice of one may be all zeros.
-            names = sorted({name for own in ranks.gathered(list(unused)) for name in own})
-            return [{name: self._module.get_parameter(name).grad for name in names}]  # type: ignore[misc]
-        return ranks.gathered({name: one.detach().cpu() for name, one in unused.items()})
+        return ranks.gathered({name: one.detach().cpu() for name, one in self._unused().items()})
 
     def restore(self, state: list[dict[str, Tensor]]) -> None:
         for name, gradient in (state[ranks.rank() % len(state)] if state else {}).items():
             weight = self._module.get_parameter(name)
-            weight.grad = laid_out_like(gradient, weight).to(weight.device, weight.dtype)
+            weight.grad = gradient.to(weight)
 
     def close(self) -> None:
         for hook in self._hooks:
@@ -65,6 +59,6 @@ class PendingGradients:
             if (gradient := weight.grad) is not None:
                 used, version = self._used.get(id(weight), (None, None))
                 was_used = used is not None and used() is gradient and version == gradient._version
-                if not was_used and (gradient.is_sparse or local(gradient).any()):
+                if not was_used and (gradient.is_sparse or gradient.any()):
                     unused[name] = gradient
         return unused

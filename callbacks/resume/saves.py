@@ -10,6 +10,7 @@ from relit.run import checkpoints
 from relit.run.store.background import Background
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
+from relit.strategies.refusals import OTHER_SHARDING
 
 from .checkpoint_files import AtomicCheckpointIO
 
@@ -75,5 +76,7 @@ class Saves:
                 call(prune)
 
     def _uses_store(self) -> bool:
-        """A user's own plugin would not know what to do with a `Background`."""
-        return isinstance(self._trainer.strategy.checkpoint_io, AtomicCheckpointIO)
+        """Another plugin, or a strategy that goes past it, would not take a `Background`."""
+        strategy = self._trainer.strategy
+        is_ours = isinstance(strategy.checkpoint_io, AtomicCheckpointIO)
+        return is_ours and not isinstance(strategy, OTHER_SHARDING)

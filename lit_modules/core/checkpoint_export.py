@@ -5,7 +5,7 @@ import json
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from relit.models import loading
 from relit.models.hub_kernels import refusing_hub_kernels
 from relit.models.pixel import PixelClassifier, PixelLM, PixelMAE
 from relit.models.saving import write_network
+from relit.models.sharding.deferred import deferring
 from relit.run import checkpoints
 from relit.run.export import export, replace_export
 from relit.run.weights import restore
@@ -40,7 +41,12 @@ _EARLIER_HEADS = (
 
 def export_checkpoint(path: Path, folder: Path) -> None:
     """Write what the end of the run would have exported, had it ended at this checkpoint."""
-    checkpoint = checkpoints.read(path)
+    # No machine may be able to hold the model that was sharded.
+    with deferring() if checkpoints.is_sharded(path) else nullcontext():
+        _export(path, checkpoints.read(path), folder)
+
+
+def _export(path: Path, checkpoint: dict[str, Any], folder: Path) -> None:
     weights = {k: v for k, v in checkpoint["state_dict"].items() if isinstance(v, Tensor)}
     # A checkpoint does not say which weights are trainable, and an infinite one may be a mask.
     if spoilt := next((name for name, one in weights.items() if one.isnan().any()), None):

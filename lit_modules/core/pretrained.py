@@ -123,6 +123,7 @@ class PretrainedModule(NetworkModule):
         is_unchecked = trainer and type(trainer.strategy.checkpoint_io) is TorchCheckpointIO
         if trainer and is_unchecked and trainer.ckpt_path and Path(trainer.ckpt_path).is_file():
             checkpoints.verify(trainer.ckpt_path)
+            checkpoint |= checkpoints.completed(checkpoint, trainer.ckpt_path, lazy=False)
         versions.check_format(checkpoint, "the checkpoint")
         versions.upgrade(checkpoint)
         if "relit_blueprint" in checkpoint:
@@ -135,13 +136,13 @@ class PretrainedModule(NetworkModule):
         """Rebuild a module from a checkpoint alone, with no download and no unpickling.
 
         Args:
-            checkpoint_path: A `.ckpt` file.
+            checkpoint_path: A `.ckpt` file. A sharded run's needs its `.parts` folder beside it.
             map_location: The device for the weights.
             **kwargs: Arguments to change. Objects, such as metrics, have to be given again.
         """
         strict = kwargs.pop("strict", None) is not False
         kwargs.pop("weights_only", None)
-        checkpoint = checkpoints.read(checkpoint_path, lazy=False)
+        checkpoint = checkpoints.read(checkpoint_path)
         if "relit_blueprint" not in checkpoint:
             raise RelitError(f"{checkpoint_path} was not written by a relit module")
         blueprint = checkpoint["relit_blueprint"]

@@ -7,6 +7,7 @@ from threading import Event
 from typing import Any
 
 from relit.metrics.directions import best_mode
+from relit.models.sharding.deferred import values_of
 from relit.run import recognition, versions
 from relit.run.directory import RunDirectory
 from relit.run.store import archive, tensors
@@ -101,10 +102,9 @@ def read(source: Source, *, lazy: bool = True) -> dict[str, Any]:
     verify(source)
     is_path = isinstance(source, str | Path)
     checkpoint = archive.load(source, map_location="cpu", mmap=lazy and is_path)
-    if lazy and is_path:
-        small = {k: v for k, v in checkpoint.items() if k not in (*_LARGE_ENTRIES, PARTS_KEY)}
-        checkpoint |= tensors.with_tensors(small, lambda _, t: t if t.is_meta else t.clone())
-    return completed(checkpoint, source if is_path else getattr(source, "name", None), lazy)
+    checkpoint = completed(checkpoint, source if is_path else getattr(source, "name", None), lazy)
+    small = {key: value for key, value in checkpoint.items() if key not in _LARGE_ENTRIES}
+    return checkpoint | tensors.with_tensors(small, lambda _, tensor: values_of(tensor).clone())
 
 
 def completed(checkpoint: dict[str, Any], path: Any, lazy: bool = True) -> dict[str, Any]:
@@ -114,7 +114,7 @@ def completed(checkpoint: dict[str, Any], path: Any, lazy: bool = True) -> dict[
     if not isinstance(path, str | Path) or "://" in str(path):
         raise RelitError("a sharded checkpoint is read by its path, in a local or mounted folder")
     checkpoint = with_parts(checkpoint, path)
-    return checkpoint if lazy else tensors.with_tensors(checkpoint, lambda _, t: tensors.whole(t))
+    return checkpoint if lazy else tensors.with_tensors(checkpoint, lambda _, t: values_of(t))
 
 
 def read_outline(path: str | Path) -> dict[str, Any]:

@@ -9,8 +9,11 @@ from typing import Any, Protocol, runtime_checkable
 from safetensors.torch import save_model
 from torch import nn
 
+from relit.models.sharding.deferred import Deferred
 from relit.run.finite import require_finite
 from relit.run.ledger import Ledger
+from relit.run.store.parts import write_part
+from relit.run.store.tensors import identity
 from relit.runtime import atomic
 from relit.runtime.errors import RelitError
 
@@ -23,16 +26,30 @@ class WritesExport(Protocol):
 
 
 def export(module: nn.Module, folder: Path) -> None:
-    """Write a relit module's own export, or any other module's state dict."""
+    """Write a relit module's own export, or any other module's state dict.
+
+    For a module that may be sharded, call it on what `readable_on_rank_zero` gives.
+    """
 
     def write(partial: Path) -> None:
         if isinstance(module, WritesExport):
             module._write_export(partial)
         else:
-            save_model(module, str(partial / WEIGHTS_FILE))
+            save_state(module, partial)
 
     require_finite(module, folder)
     replace_export(folder, write)
+
+
+def save_state(module: nn.Module, folder: Path) -> None:
+    """The state dict as one file. Deferred weights are in memory one at a time."""
+    state = module.state_dict()
+    if any(isinstance(value, Deferred) for value in state.values()):
+        # Like safetensors, it keeps a tied weight under the first of its names.
+        first = {identity(state[name]): name for name in sorted(state, reverse=True)}
+        write_part({name: state[name] for name in sorted(first.values())}, folder / WEIGHTS_FILE)
+    else:
+        save_model(module, str(folder / WEIGHTS_FILE))
 
 
 def exports_adapter(module: Any) -> bool:

@@ -10,11 +10,11 @@ from safetensors.torch import load_model
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from relit.models.sharding.deferred import Deferred, mapped
+from relit.models.sharding.deferred import Deferred, mapped, values_of
 from relit.run import checkpoints
 from relit.run.directory import RunDirectory
 from relit.run.export import WEIGHTS_FILE, WritesExport
-from relit.run.store.tensors import is_sharded, laid_out_like, whole, with_tensors
+from relit.run.store.tensors import is_sharded, laid_out_like, with_tensors
 from relit.runtime import atomic
 from relit.runtime.log import log
 
@@ -69,7 +69,7 @@ def load_optimizer(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
     def place(weight: Any, name: str, tensor: Tensor) -> Tensor:
         if is_sharded(weight) and tensor.dim():
             return laid_out_like(tensor, weight)
-        return whole(tensor).clone()  # The optimiser keeps it, and the file will be pruned.
+        return values_of(tensor).clone()  # The optimiser keeps it, and the file will be pruned.
 
     numbers = chain.from_iterable(group["params"] for group in saved["param_groups"])
     weights = chain.from_iterable(group["params"] for group in optimizer.param_groups)

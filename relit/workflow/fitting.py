@@ -9,6 +9,7 @@ from relit.callbacks.resume import lightning_state
 from relit.callbacks.resume.own_files import refuse_foreign_predictions
 from relit.callbacks.resume.trainer_setup import flush_loggers
 from relit.datamodules import BaseDataModule
+from relit.models.sharding.stand_in import readable_on_rank_zero
 from relit.run import checkpoints, starting_over
 from relit.run.curves import draw_curves
 from relit.run.directory import RunDirectory
@@ -17,6 +18,7 @@ from relit.run.weights import load_weights
 from relit.runtime import atomic
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
+from relit.strategies.refusals import refuse_unexportable
 
 from .description import describe, seeds_in_words
 from .equipment import equip
@@ -67,6 +69,7 @@ def fit(
     if trainer.fast_dev_run:  # type: ignore[attr-defined]
         trainer.fit(model, datamodule=datamodule)
         return {}
+    refuse_unexportable(trainer.strategy)
     require_monitor(trainer, load_best)
     refuse_unfit_for_sets(trainer, model, datamodule)
     run = RunDirectory(trainer.default_root_dir)
@@ -102,12 +105,13 @@ def fit(
         if load_best or requeue._resumption is None:
             _load_final_weights(run, model, load_best)
         results = training_results(trainer, model, datamodule, run)
-        if trainer.is_global_zero:
-            export(model, run.claim(run.model))
-            if exports_adapter(model):
-                export_adapter(model, run.claim(run.adapter))
-            if trainer.loggers and run.metrics.exists():
-                draw_curves(run.metrics, run.claim(run.curves))
+        with readable_on_rank_zero(model) as whole:
+            if trainer.is_global_zero:
+                export(whole, run.claim(run.model))
+                if exports_adapter(whole):
+                    export_adapter(whole, run.claim(run.adapter))
+        if trainer.is_global_zero and trainer.loggers and run.metrics.exists():
+            draw_curves(run.metrics, run.claim(run.curves))
         for prefix in _scored_splits(trainer, model, datamodule):
             evaluate = trainer.validate if prefix == "eval" else trainer.test
             scores = evaluate(model, datamodule=datamodule, verbose=False)

@@ -12,6 +12,8 @@ from pathlib import Path
 import torch
 from lightning import Callback
 
+from relit.run import checkpoints
+
 TIMINGS = ("runtime", "per_second", "peak_memory_gib", "peak_flops_percent")
 
 
@@ -113,7 +115,7 @@ def run_state(folder):
         ):
             state[name] = hashlib.sha256(path.read_bytes()).hexdigest()
         elif path.suffix == ".ckpt" and not path.name.startswith("resume-"):
-            checkpoint = torch.load(path, weights_only=True)
+            checkpoint = checkpoints.read(path, lazy=False)
             state[name] = checkpoint["global_step"], _hashed(checkpoint["state_dict"])
     assert "model/model.safetensors" in state and state["metrics.csv"]
     return state

@@ -16,6 +16,7 @@ from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, cached_file,
 from relit.models.adapters.layers import adapter_layers, import_peft
 from relit.models.heads import classes_of, start_output_layer
 from relit.models.loading import explained
+from relit.models.sharding.deferred import values_of
 from relit.run import versions
 from relit.run.revisions import pinned
 from relit.runtime import atomic
@@ -139,7 +140,7 @@ def write_adapter(network: Any, base: str, notes: dict[str, Any], folder: Path) 
     weights = import_peft().get_peft_model_state_dict(network, save_embedding_layers=False)
     for name in whole:
         weights |= network.get_submodule(name).state_dict(prefix=f"{name}.")
-    stored = {_PREFIX + name: w.detach().cpu().float().clone() for name, w in weights.items()}
+    stored = {_PREFIX + name: values_of(w).cpu().float().clone() for name, w in weights.items()}
     save_file(stored, folder / _WEIGHTS, {"format": "pt"})
 
     config = copy.copy(network.peft_config["default"])

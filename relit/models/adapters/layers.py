@@ -6,15 +6,18 @@ is not wrapped as peft would wrap it, and the data can still replace or resize i
 
 import copy
 import dataclasses
+import functools
 import re
 import sys
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from relit.models.sharding.deferred import Deferred, computed, values_of
+from relit.models.sharding.stand_in import with_weights
 from relit.run import versions
 from relit.runtime.errors import RelitError
 
@@ -117,20 +120,21 @@ def needs_merging(network: Any) -> bool:
 
 
 def merged(network: Any) -> Any:
-    """A copy on the CPU, in float32, with each adapter added into its layer."""
+    """A copy on the CPU, in float32, with each adapter added into its layer.
+
+    Where the weights are deferred, so are the copy's, and each layer is merged as it is read.
+    """
     _refuse_tied_targets(network)
-    copies = {
-        id(weight): nn.Parameter(weight.detach().cpu().float().clone(), requires_grad=False)
-        for weight in network.parameters()
-    }
-    result = copy.deepcopy(network, copies).cpu()
+    result = with_weights(network, lambda weight: weight.detach().cpu().float())
+    result.config = copy.deepcopy(network.config)  # Saving writes to it.
+    merge = functools.lru_cache(maxsize=1)(_merged_layer)
     for name, layer in adapter_layers(result).items():
-        if not name.endswith("base_layer"):  # The outermost of nested adapters stands for all.
-            inner = layer
-            while inner is not layer.get_base_layer():
-                inner.merge(safe_merge=True)
-                inner = inner.base_layer
-            result.set_submodule(name, inner)
+        if name.endswith("base_layer"):  # The outermost of nested adapters stands for all.
+            continue
+        if any(isinstance(weight, Deferred) for weight in layer.parameters()):
+            result.set_submodule(name, _merged_when_read(layer, merge))
+        else:
+            result.set_submodule(name, merge(layer))
     if unmerged := [n for n, m in result.named_modules() if type(m).__module__.startswith("peft.")]:
         raise RelitError(
             f"cannot merge {unmerged[0]} into the export: use get_peft_model in place of "
@@ -138,6 +142,25 @@ def merged(network: Any) -> Any:
         )
     vars(result).pop("peft_config", None)
     return result
+
+
+def _merged_layer(layer: Any) -> nn.Module:
+    inner = layer = with_weights(layer, lambda weight: values_of(weight).clone())
+    while inner is not layer.get_base_layer():
+        inner.merge(safe_merge=True)
+        inner = inner.base_layer
+    return inner
+
+
+def _merged_when_read(layer: Any, merge: Callable[[Any], nn.Module]) -> nn.Module:
+    base = layer.get_base_layer()
+    names = {weight: name for name, weight in base.named_parameters()}
+
+    def deferred(weight: Tensor) -> Tensor:
+        name = names[weight]
+        return computed(weight, lambda rows: values_of(merge(layer).get_parameter(name), rows))
+
+    return with_weights(base, deferred)
 
 
 def _try_merging(network: nn.Module) -> None:

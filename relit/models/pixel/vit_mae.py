@@ -13,6 +13,7 @@ from relit.models.loading import explained, load_network
 from relit.models.pixel.config import PixelMAEConfig
 from relit.models.pixel.mae import PixelMAE
 from relit.models.pixel.vision import LAYER_SETTINGS, SIZES
+from relit.models.saving import save_pretrained
 from relit.run.revisions import pinned
 
 _SHARED_SETTINGS = (
@@ -116,9 +117,13 @@ def export_vit_mae(model: PixelMAE, directory: str | Path, mask_ratio: float = 0
         shift = (weight * torch.tensor(mean)).sum(dim=(1, 2))
         ours[_PROJECTION + "bias"] = ours[_PROJECTION + "bias"] - shift
     ours[_PROJECTION + "weight"] = weight.transpose(1, 2)
-    weights = {name: ours[name].reshape(t.shape) for name, t in target.state_dict().items()}
+    # Reshaping would bring a deferred weight into memory, even to the shape that it has.
+    weights = {
+        name: ours[name] if ours[name].shape == t.shape else ours[name].reshape(t.shape)
+        for name, t in target.state_dict().items()
+    }
     target.load_state_dict({name: t.contiguous() for name, t in weights.items()}, assign=True)
-    target.save_pretrained(directory)
+    save_pretrained(target, Path(directory))
     ViTImageProcessorPil(
         size={"height": config.image_height, "width": config.image_width},
         do_normalize=config.normalize_targets,

@@ -17,8 +17,6 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from relit.run.store.tensors import read_rows
-
 aten = torch.ops.aten
 _ALL = slice(None)
 _ONE_THREAD = "HF_DEACTIVATE_ASYNC_LOAD"
@@ -86,8 +84,10 @@ class Deferred(Tensor):
             if (result := remember(op, args, kwargs)) is not None:
                 return result
         # A view may be written to later, so its base has to last.
-        lasts = any(argument.alias_info for argument in op._schema.arguments)
-        plain, options = tree_map_only(cls, cls._kept if lasts else values_of, (args, kwargs))
+        arguments = op._schema.arguments
+        given = dict(zip((one.name for one in arguments), args, strict=False)) | kwargs
+        tree_map_only(cls, cls._kept, [given.get(one.name) for one in arguments if one.alias_info])
+        plain, options = tree_map_only(cls, values_of, (args, kwargs))
         result = op(*plain, **options)
         return args[0] if plain and result is plain[0] else result
 
@@ -97,17 +97,20 @@ def values_of(tensor: Tensor, rows: slice = _ALL) -> Tensor:
     if not isinstance(tensor, Deferred):
         return tensor.detach() if rows == _ALL else tensor.detach()[rows]
     source = tensor._values.source
-    return source[rows] if isinstance(source, Tensor) else source(rows)
+    if isinstance(source, Tensor):
+        return source if rows == _ALL else source[rows]
+    return source(rows)
+
+
+def computed(outline: Tensor, make: _Make) -> Deferred:
+    """A tensor with the shape and type of `outline`, whose rows `make` gives at each read."""
+    return Deferred(outline.shape, outline.dtype, _Values(make))
 
 
 def mapped(tensor: Tensor, dtype: torch.dtype | None = None) -> Deferred:
     """Defer reading and casting a tensor that nothing will change, such as one of a file."""
     dtype = dtype or tensor.dtype
-
-    def make(rows: slice) -> Tensor:
-        return read_rows(tensor, 0, *rows.indices(len(tensor))[:2]).to(dtype)
-
-    return Deferred(tensor.shape, dtype, _Values(make))
+    return Deferred(tensor.shape, dtype, _Values(lambda rows: values_of(tensor, rows).to(dtype)))
 
 
 def _maker(tensor: Any) -> _Make | None:

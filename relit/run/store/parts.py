@@ -16,6 +16,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from relit.models.sharding.deferred import values_of
 from relit.run.store.output import writing
 from relit.runtime import atomic, progress
 from relit.runtime.errors import RelitError
@@ -45,7 +46,9 @@ def part_path(folder: Path, index: int) -> Path:
     return folder / f"part-{index:05}.safetensors"
 
 
-def write_part(tensors: Mapping[str, Tensor], path: Path, cancelled: Event | None) -> Receipt:
+def write_part(
+    tensors: Mapping[str, Tensor], path: Path, cancelled: Event | None = None
+) -> Receipt:
     """Write and sync it, with one tensor at a time on the host."""
     names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # This aligns them.
     entries: dict[str, dict[str, Any]] = {}
@@ -60,7 +63,7 @@ def write_part(tensors: Mapping[str, Tensor], path: Path, cancelled: Event | Non
     with writing(path, cancelled) as file:
         file.write(_header(entries, checksums))  # It holds the place, as checksums have one length.
         for name in names:
-            content = _bytes_of(tensors[name].detach().cpu().contiguous())
+            content = _bytes_of(values_of(tensors[name]).cpu().contiguous())
             checksums[name] = _checksum(content)
             if len(content):
                 file.write(content)

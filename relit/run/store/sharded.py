@@ -16,11 +16,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from relit.models.sharding.deferred import computed
 from relit.run import recognition
 from relit.run.store import archive, tensors
 from relit.run.store.output import explaining
 from relit.run.store.parts import DamagedPartError, Part, Receipt, part_path, write_part
-from relit.run.store.tensors import Split, StoredTensor
+from relit.run.store.tensors import Split
 from relit.runtime import atomic, ranks
 from relit.runtime.errors import RelitError
 from relit.runtime.seeds import digest
@@ -139,7 +140,7 @@ def parts_of(commit: dict[str, Any], path: str | Path) -> list[Part]:
 
 
 def with_parts(commit: dict[str, Any], path: str | Path) -> dict[str, Any]:
-    """The checkpoint, with a `StoredTensor` for each outline."""
+    """The checkpoint, in which each outline is a deferred tensor that reads the parts."""
     parts = parts_of(commit, path)
     try:
         for part in parts:
@@ -149,19 +150,24 @@ def with_parts(commit: dict[str, Any], path: str | Path) -> dict[str, Any]:
             f"{path} is not whole: {error}. A sharded checkpoint needs its .parts folder beside it"
         ) from None
     stored = {
-        id(outline): StoredTensor(outline, partial(_read, parts, name, outline, dim))
+        id(outline): computed(outline, partial(_read, parts, name, outline, dim))
         for name, (outline, dim) in commit[PARTS_KEY]["tensors"].items()
     }
     rest = {key: value for key, value in commit.items() if key != PARTS_KEY}
     return tensors.with_tensors(rest, lambda _, tensor: stored.get(id(tensor), tensor))
 
 
-def _read(
-    parts: list[Part], name: str, outline: Tensor, saved_dim: int, dim: int, start: int, stop: int
+def _read(parts: list[Part], name: str, outline: Tensor, dim: int, rows: slice) -> Tensor:
+    """Only the parts that hold these rows are opened, unless it was split along another `dim`."""
+    if dim != 0:
+        return _joined(parts, name, outline, dim, 0, outline.shape[dim])[rows]
+    start, stop, _ = rows.indices(len(outline))
+    return _joined(parts, name, outline, dim, start, stop)
+
+
+def _joined(
+    parts: list[Part], name: str, outline: Tensor, dim: int, start: int, stop: int
 ) -> Tensor:
-    if dim != saved_dim:
-        everything = _read(parts, name, outline, saved_dim, saved_dim, 0, outline.shape[saved_dim])
-        return everything.narrow(dim, start, stop - start)
     result = torch.empty_like(outline.narrow(dim, start, stop - start), device="cpu").contiguous()
     for index, part in enumerate(parts):
         first, last = Split(dim, index, len(parts)).bounds(outline.shape)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from relit.run.store import tensors
 
 _ALIGNMENT = 64
+_PLAIN_TYPES = (Tensor, nn.Parameter)
 _MADV_WIPEONFORK = 18  # Python has no name for it.
 
 
@@ -99,7 +100,7 @@ def _distinct(content: Any) -> dict[Hashable, Tensor]:
 def _fits(tensor: Tensor) -> bool:
     """Whether its bytes are all there is to it. A subclass, for one, may hold other tensors."""
     is_dense = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_meta)
-    return type(tensor) in (Tensor, nn.Parameter) and is_dense and tensor.numel() > 0
+    return type(tensor) in _PLAIN_TYPES and is_dense and tensor.numel() > 0
 
 
 def _aligned(size: int) -> int:

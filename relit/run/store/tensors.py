@@ -1,14 +1,14 @@
-"""Tensors that may be split between ranks or still on disk, and those within a checkpoint."""
+"""Tensors that may be split between ranks, and those within a checkpoint."""
 
 import copy
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from relit.models.sharding.deferred import Deferred, values_of
 from relit.runtime.errors import RelitError
 
 
@@ -23,56 +23,6 @@ class Split(NamedTuple):
         size = shape[self.dim]
         each = -(-size // self.count)
         return min(self.index * each, size), min((self.index + 1) * each, size)
-
-
-class StoredTensor(Tensor):
-    """A tensor that stays on disk until it is used. `read_rows` and `whole` read and keep nothing.
-
-    Args:
-        outline: A tensor of the same shape and type.
-        read: Given a dimension, a start and a stop, it returns that slice.
-    """
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    def __new__(cls, outline: Tensor, read: Callable[[int, int, int], Tensor]) -> Self:
-        return Tensor._make_wrapper_subclass(cls, outline.shape, dtype=outline.dtype, device="cpu")  # type: ignore[return-value]
-
-    def __init__(self, outline: Tensor, read: Callable[[int, int, int], Tensor]) -> None:
-        self.read = read
-        self.values: Tensor | None = None  # type: ignore[assignment]
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        # A user's hook may change a tensor in place, or through a view, so those values are kept.
-        arguments = operator._schema.arguments
-        given = dict(zip((one.name for one in arguments), args, strict=False)) | (kwargs or {})
-        for tensor in tree_leaves([given.get(one.name) for one in arguments if one.alias_info]):
-            if isinstance(tensor, cls):
-                tensor.values = whole(tensor)  # type: ignore[assignment]
-        args, kwargs = tree_map_only(cls, whole, (args, kwargs or {}))
-        return operator(*args, **kwargs)
-
-    def __deepcopy__(self, memo: Any) -> Tensor:
-        return whole(self).clone()
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"StoredTensor({tuple(self.shape)}, {self.dtype})"
-
-
-def read_rows(tensor: Tensor, dim: int, start: int, stop: int) -> Tensor:
-    if isinstance(tensor, StoredTensor) and tensor.values is None:
-        return tensor.read(dim, start, stop)
-    return whole(tensor).narrow(dim, start, stop - start)
-
-
-def whole(tensor: Any) -> Tensor:
-    if not isinstance(tensor, StoredTensor):
-        return tensor
-    values: Any = tensor.values
-    return tensor.read(0, 0, len(tensor)) if values is None else values
 
 
 def is_sharded(tensor: Any) -> bool:
@@ -101,17 +51,15 @@ def split_of(tensor: Any) -> Split | None:
 
 
 def laid_out_like(tensor: Tensor, weight: Any) -> Tensor:
-    """`tensor` as a rank needs it beside `weight`. If that is sharded, it reads only its slice."""
-    if is_sharded(tensor) or not is_sharded(weight):
-        return whole(tensor)
+    """`tensor` as a rank needs it beside the sharded `weight`. It reads only its own rows."""
     from torch.distributed.tensor import DTensor, Replicate
 
     split, placements = split_of(weight), weight.placements
     # A factored statistic, such as Adafactor's for the columns, lacks the dimension that is split.
     if split and tensor.shape[split.dim :][:1] == weight.shape[split.dim :][:1]:
-        own = read_rows(tensor, split.dim, *split.bounds(tensor.shape))
+        own = slice_of(tensor, split.dim, *split.bounds(tensor.shape))
     else:
-        own, placements = whole(tensor), [Replicate()] * len(placements)
+        own, placements = values_of(tensor), [Replicate()] * len(placements)
     # It is copied, as it may be mapped from a file that will be pruned.
     own = own.to(weight.device, memory_format=torch.contiguous_format, copy=True)
     layout: Any = {
@@ -121,10 +69,16 @@ def laid_out_like(tensor: Tensor, weight: Any) -> Tensor:
     return DTensor.from_local(own, weight.device_mesh, placements, run_check=False, **layout)
 
 
+def slice_of(tensor: Tensor, dim: int, start: int, stop: int) -> Tensor:
+    if dim == 0:
+        return values_of(tensor, slice(start, stop))
+    return values_of(tensor).narrow(dim, start, stop - start)
+
+
 def identity(tensor: Tensor) -> Hashable:
     """The same for tied weights. An address would not do, as every empty slice has the same."""
-    if isinstance(tensor, StoredTensor):
-        return id(tensor)
+    if isinstance(tensor, Deferred):
+        return id(tensor._values)
     own = local(tensor)
     return own.untyped_storage(), own.storage_offset(), own.stride(), tensor.shape, tensor.dtype
 

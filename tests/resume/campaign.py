@@ -32,6 +32,7 @@ import relit
 from relit.callbacks import EpochWeights, MinLRCosine, Requeue
 from relit.callbacks.resume.metrics_logger import MetricsLogger
 from relit.run.directory import RunDirectory
+from relit.strategies import ShardedStrategy
 from tests.resume.campaign_tasks import TASKS
 from tests.support import processes
 from tests.support.resuming import run_state
@@ -53,16 +54,23 @@ class Scenario(NamedTuple):
     # These two add processes at every start, so few scenarios have them.
     workers: int = 0
     watchdog: bool = False
+    sharded: bool = False
 
 
 def scenarios(rng):
-    """Every task, loaded and streamed, on 1 to 3 ranks. Each task meets every pair of options."""
+    """Every task, loaded and streamed, on 1 to 3 ranks. It meets every pair of options.
+
+    Each also runs sharded once.
+    """
     for task in TASKS:
         options = [*itertools.product((True, False), repeat=2), (True, True), (True, False)]
         rng.shuffle(options)
         for streamed, ranks in itertools.product((False, True), SHARE_BY_RANKS):
             workers = int(ranks == 1 and rng.random() < 0.25)
             yield Scenario(task, streamed, ranks, *options.pop(), workers, rng.random() < 0.2)
+        # A sharded model cannot be averaged.
+        streamed, load_best = (rng.random() < 0.5 for _ in range(2))
+        yield Scenario(task, streamed, rng.choice((2, 3)), load_best, False, sharded=True)
 
 
 class Heartbeat(Callback):
@@ -127,7 +135,7 @@ def fit(scenario, data_folder, scratch, run):
         enable_progress_bar=False,
         enable_model_summary=False,
         logger=MetricsLogger(run),
-        **processes.layout(),
+        **processes.layout() | ({"strategy": ShardedStrategy()} if scenario.sharded else {}),
     )
     relit.fit(trainer, module, datamodule, load_best=scenario.load_best)
 
@@ -196,6 +204,9 @@ def survive(scenario, wanted, folder, rng):
         different = sorted(n for n in state | expected if state.get(n) != expected.get(n))
         assert not different, f"{run}: after {history}, these differ: {different}"
         assert not list(run.rglob(".*.partial")), f"{run}: after {history}"
+        if scenario.sharded:
+            counts = [len(list(run.rglob(pattern))) for pattern in ("*.ckpt", "*.parts")]
+            assert counts[0] == counts[1], f"{run}: after {history}, parts are left over"
     return survived, runs
 
 
@@ -206,6 +217,7 @@ def print_tally(tally, runs):
         lambda one: "streamed" if one.streamed else "loaded",
         lambda one: "load_best" if one.load_best else None,
         lambda one: "averaging" if one.averaging else None,
+        lambda one: "sharded" if one.sharded else None,
         lambda one: "all",
     ]
     print(f"{'':18}" + "".join(f"{name:>11}" for name in (*ACCIDENTS, "total", "runs")))
@@ -224,10 +236,12 @@ def main():
     parser.add_argument("--part", default="1/1", help="which of how many, each with its own seed")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--tasks", nargs="+", default=list(TASKS), choices=TASKS)
+    parser.add_argument("--sharded", action="store_true", help="only the sharded runs")
     options = parser.parse_args()
     multiprocessing.set_forkserver_preload(["tests.resume.campaign_preload"])
     part, parts = map(int, options.part.split("/"))
     chosen = [one for one in scenarios(random.Random(options.seed)) if one.task in options.tasks]
+    chosen = [one for one in chosen if one.sharded or not options.sharded]
     per_share = options.interruptions / sum(SHARE_BY_RANKS[one.ranks] for one in chosen)
     rng, tally, runs, failures = random.Random(f"{options.seed} {part}"), {}, {}, 0
     for scenario in chosen[part - 1 :: parts]:

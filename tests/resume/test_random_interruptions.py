@@ -36,6 +36,7 @@ def test_the_campaign_has_every_task_module():
             8,
         ),
         (Scenario("qa", streamed=False, ranks=2, load_best=False, averaging=False, workers=1), 4),
+        (Scenario("pixel-mae", False, ranks=2, load_best=True, averaging=False, sharded=True), 3),
     ],
 )
 def test_random_interruptions_change_nothing(scenario, wanted, tmp_path):

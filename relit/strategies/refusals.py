@@ -50,7 +50,8 @@ def refuse_unshardable(trainer: Trainer, module: LightningModule, precision: Any
         raise RelitError("ShardedStrategy needs automatic optimisation; use DDP for this module")
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
     for user in (*callbacks, *trainer.optimizers):
-        if isinstance(user, (*_NEED_WHOLE_WEIGHTS, LBFGS)):
+        # torch and transformers each have an Adafactor, whose statistics span rows and columns.
+        if isinstance(user, (*_NEED_WHOLE_WEIGHTS, LBFGS)) or type(user).__name__ == "Adafactor":
             raise RelitError(
                 f"{type(user).__name__} needs whole weights, which under ShardedStrategy no rank "
                 "has; do without it, or use DDP"

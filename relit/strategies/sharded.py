@@ -41,8 +41,9 @@ class ShardedStrategy(DDPStrategy):
     In Python, make the module within `trainer.init_module()`, so that no rank holds all of it to
     start. The module stays sharded afterwards: to use it directly, load the run's export.
 
-    It raises a `RelitError` before training for float16, manual optimisation, weight averaging,
-    and a module in which it finds no layers.
+    It raises a `RelitError` before training for float16, manual optimisation, an optimiser or a
+    callback that needs whole weights, and a module in which it finds no layers. Each rank writes
+    its own part of a checkpoint, in a `.parts` folder beside the `.ckpt` file.
 
     Args:
         layers: The class names of the repeated blocks. By default they are those that the networks
@@ -80,7 +81,7 @@ class ShardedStrategy(DDPStrategy):
 
     @contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        with deferring():
+        with deferring(), self.precision_plugin.tensor_init_context():
             yield
 
     def setup(self, trainer: Trainer) -> None:

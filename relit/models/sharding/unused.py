@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from relit.runtime.errors import RelitError
+
 
 class UnusedWeights:
     """Has all ranks sum the same gradients, and then drops those that no rank computed.
@@ -21,13 +23,11 @@ class UnusedWeights:
 
     def __init__(self, units: Sequence[Any], host_group: Any) -> None:
         root, self._group = units[0], host_group
-        self._weights: list[nn.Parameter] = []
-        # Before this method came to torch, ranks had to use the same weights.
-        if not hasattr(root, "set_reduce_scatter_unused_params"):
-            return
-        root.set_reduce_scatter_unused_params(True)
+        self._may_differ = hasattr(root, "set_reduce_scatter_unused_params")
+        if self._may_differ:
+            root.set_reduce_scatter_unused_params(True)
         self._weights = [weight for weight in root.parameters() if weight.is_floating_point()]
-        self._used = [False] * len(self._weights)
+        self.before_backward()
         numbers = {weight: number for number, weight in enumerate(self._weights)}
         for unit in units:
             # Gradients arrive at the gathered weights, which stay the same objects for good.
@@ -40,15 +40,20 @@ class UnusedWeights:
             unit.reshard()
 
     def before_backward(self) -> None:
-        self._used = [weight.grad is not None for weight in self._weights]
+        self._used = [False] * len(self._weights)
+        self._had_gradient = [weight.grad is not None for weight in self._weights]
 
     def after_backward(self) -> None:
-        if not self._weights:
-            return
-        used = torch.tensor(self._used, dtype=torch.uint8)
-        dist.all_reduce(used, dist.ReduceOp.MAX, self._group)
-        for weight, is_used in zip(self._weights, used.tolist(), strict=True):
-            if not is_used:
+        counts = torch.tensor(self._used, dtype=torch.int32)
+        dist.all_reduce(counts, group=self._group)
+        users = counts.tolist()
+        if not (self._may_differ or set(users) <= {0, self._group.size()}):
+            raise RelitError(
+                f"the ranks used different weights in one step, which torch {torch.__version__} "
+                "cannot shard correctly; use torch 2.13 or later, or DDP"
+            )
+        for weight, count, had in zip(self._weights, users, self._had_gradient, strict=True):
+            if not (count or had):
                 weight.grad = None
 
     def _note(self, number: int, _: nn.Parameter) -> None:

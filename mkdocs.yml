@@ -44,6 +44,7 @@ nav:
       - notebooks.md
       - slurm.md
       - gpu.md
+      - large-models.md
       - lora.md
       - callbacks.md
       - from-hf-trainer.md
@@ -56,6 +57,7 @@ nav:
       - api/modules.md
       - api/datamodules.md
       - api/callbacks.md
+      - api/strategies.md
       - api/metrics.md
       - api/pixels.md
   - About:

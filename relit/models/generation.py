@@ -20,6 +20,7 @@ from torch import nn
 from transformers import GenerationConfig, GenerationMixin, StopStringCriteria
 from transformers.utils import ModelOutput
 
+from relit.models.cpu.fixed_weights import fixed_weights
 from relit.models.decoding import can_decode, decode
 from relit.models.loading import max_positions
 from relit.models.rotary import RotaryScaling
@@ -119,7 +120,7 @@ def generate(
         groups[least, most, apart].append(row)
 
     results = [Generated([], True) for _ in prompts]  # Stays where a prompt leaves no room.
-    with torch.no_grad(), evaluating(model), without_router_loss(model):
+    with torch.no_grad(), evaluating(model), without_router_loss(model), fixed_weights():
         for (least, most, _), rows in groups.items():
             if most < 1:
                 continue

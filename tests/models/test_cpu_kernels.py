@@ -1,5 +1,9 @@
 """The CPU stand-ins against torch's own operations."""
 
+import copy
+from importlib import import_module
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
@@ -7,7 +11,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
-from relit.models.cpu import kernels
+from relit.models.cpu import fixed_weights, kernels
 from relit.models.packing.attention import PackedMask, packed_attention
 from relit.models.packing.layout import PackedLayout
 
@@ -25,6 +29,13 @@ def onednn(monkeypatch):
 def with_gradients(output, *inputs):
     upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
     return output, *torch.autograd.grad(output, inputs, upstream)
+
+
+def with_second_gradients(output, *inputs):
+    upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
+    first = torch.autograd.grad(output, inputs, upstream, retain_graph=True)
+    again = torch.autograd.grad(output, inputs, upstream, create_graph=True)
+    return output, first, torch.autograd.grad(sum(g.square().sum() for g in again), inputs)
 
 
 @pytest.mark.parametrize("layer_class", [nn.Linear, Conv1D])
@@ -57,12 +68,67 @@ def test_installed_layers_allow_what_the_stock_ones_do(onednn):
     torch.testing.assert_close(results(), expected)
 
 
-def test_products_are_added_in_float32(onednn):
-    left, right = torch.randn(9, 6).T, torch.randn(9, 4)
-    for dtype, tolerance in ((torch.float32, 1e-5), (torch.bfloat16, 0.1)):
-        total = torch.ones(6, 4)
-        kernels.add_product(total, left.to(dtype), right.to(dtype))
-        torch.testing.assert_close(total, 1 + left @ right, atol=tolerance, rtol=0)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.1)])
+def test_products_are_added_in_float32(onednn, monkeypatch, dtype, tolerance):
+    monkeypatch.setattr(kernels, "_MIN_MULTIPLICATIONS", 4 * 6 * 4)  # More than the short parts.
+    left, right, total = torch.randn(13, 6), torch.randn(13, 4), None
+    for part in (slice(4), slice(4, 6), slice(6, 13)):
+        total = kernels.add_product(total, left[part].to(dtype), right[part].to(dtype))
+    torch.testing.assert_close(total, left.T @ right, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(1, 5), (5, 1), (3, 7), (131, 67), (0, 4)])
+def test_a_transposed_matrix_is_copied_exactly(shape):
+    for matrix in (torch.randn(shape).T, torch.randn(shape)[1:].T, torch.randn(shape)[:, ::2].T):
+        found = kernels.contiguous(matrix)
+        assert found.is_contiguous() and torch.equal(found, matrix)
+
+
+@pytest.mark.parametrize("layer_class", [nn.Linear, Conv1D])
+@torch.no_grad()
+def test_fixed_weights_are_copied_once_within_a_budget_and_never_go_stale(
+    onednn, monkeypatch, layer_class
+):
+    monkeypatch.setattr(fixed_weights, "_MAX_BYTES", 3 * 2**17)  # Room for one of the two.
+    network = nn.Sequential(layer_class(256, 256), layer_class(256, 256))
+    stock = copy.deepcopy(network)
+    kernels.install(network)
+    reorder = mock.Mock(wraps=torch.ops.mkldnn._reorder_linear_weight)
+    monkeypatch.setattr(torch.ops.mkldnn, "_reorder_linear_weight", reorder)
+    for blocks in (1, 2):
+        with fixed_weights.fixed_weights():
+            for rows in (3, 40, 1, 0, 300):
+                inputs = torch.randn(rows, 2, 256)[:, -1:]
+                torch.testing.assert_close(network(inputs), stock(inputs))
+            with torch.enable_grad():
+                assert "OneDnn" in network[0](inputs).grad_fn.name()
+        assert reorder.call_count == blocks
+        for weight in (*network.parameters(), *stock.parameters()):
+            weight.data.neg_().add_(0.01)
+        torch.testing.assert_close(network(inputs), stock(inputs))
+
+
+@pytest.mark.parametrize("name", sorted(kernels._RMS_NORMS))
+def test_rms_norms_compute_what_transformers_own_do(name, monkeypatch):
+    monkeypatch.setattr(kernels, "_MIN_NORM_ELEMENTS", 1)
+    torch.manual_seed(0)
+    kind = name.removesuffix("LayerNorm").removesuffix("RMSNorm").lower()
+    layer = getattr(import_module(f"transformers.models.{kind}.modeling_{kind}"), name)(12, 0.01)
+    nn.init.normal_(layer.weight)
+    inputs = torch.randn(5, 2, 12).transpose(0, 1) * torch.tensor([0, 0.1, 1, 9, 1e4])[:, None]
+    inputs.requires_grad_()
+
+    def results():
+        with torch.autocast("cpu"):
+            mixed = with_gradients(layer(inputs), inputs, layer.weight)
+        return mixed, with_second_gradients(layer(inputs), inputs, layer.weight)
+
+    expected = results()
+    kernels.install(layer)
+    assert "RmsNorm" in layer(inputs).grad_fn.name()
+    torch.testing.assert_close(results(), expected, atol=1e-4, rtol=1e-4)
+    kernels.uninstall(layer)
+    assert "forward" not in vars(layer)
 
 
 def test_torch_multiplies_under_autocast_and_with_onednn_off(onednn, monkeypatch):
@@ -139,4 +205,31 @@ def test_attention_with_dropout_equals_torchs_given_the_same_draws(causal, extra
     torch.testing.assert_close(
         with_gradients(found, query, key, value),
         with_gradients(torch.cat(expected, 2)[0].transpose(0, 1), query, key, value),
+    )
+
+
+@pytest.mark.parametrize("bias_heads", [None, 1, 3])
+def test_attention_to_another_row_equals_a_plain_loop_to_the_second_derivative(bias_heads):
+    torch.manual_seed(0)
+    lengths = [40, 1, 6], [50, 9, 1]  # The first example's mask is drawn in bulk.
+    inputs = [
+        torch.randn(*shape, requires_grad=True) for shape in ((47, 3, 8), (60, 3, 8), (60, 3, 4))
+    ]
+    bias = bias_heads and torch.randn(1, bias_heads, 40, 50, requires_grad=True)
+    leaves = [*inputs, bias] if bias_heads else inputs
+    mask = PackedMask(*(PackedLayout(side, torch.device("cpu")) for side in lengths))
+
+    torch.manual_seed(1)
+    found = packed_attention(*inputs, mask, causal=False, dropout=0.25, scale=0.3, bias=bias)
+    torch.manual_seed(1)
+    expected = []
+    for q, k, v in zip(*map(torch.split, inputs, (*lengths, lengths[1])), strict=True):
+        scores = 0.3 * torch.einsum("qhw,khw->hqk", q, k)
+        scores = scores + bias[0, :, : len(q), : len(k)] if bias_heads else scores
+        expected.append(torch.einsum("hqk,khw->qhw", kernels.dropout(scores.softmax(2), 0.25), v))
+    torch.testing.assert_close(
+        with_second_gradients(found, *leaves),
+        with_second_gradients(torch.cat(expected), *leaves),
+        atol=1e-4,
+        rtol=1e-4,
     )

@@ -1,4 +1,4 @@
-"""Stand-ins for two torch operations that are slow on a CPU. Other devices get torch's own."""
+"""Stand-ins for torch operations that are slow on a CPU. Other devices get torch's own."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -9,9 +9,18 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from relit.models.cpu.fixed_weights import reordered
+from relit.models.cpu.rms_norm import RmsNorm
+
 # Below these sizes the Python around a stand-in costs more than it saves.
 _MIN_MULTIPLICATIONS = 2**22
 _MIN_DROPOUT_ELEMENTS = 2**12
+_MIN_NORM_ELEMENTS = 2**16
+# transformers' layers that compute just what `RmsNorm` does, by name, which spares their imports.
+_RMS_NORMS = frozenset(
+    {"T5LayerNorm", "MT5LayerNorm", "UMT5LayerNorm"}
+    | {"LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm"}
+)
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -21,23 +30,44 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return nn.functional.linear(inputs, weight, bias)
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """total += left @ right, for a float32 total."""
-    if left.dtype == total.dtype and not _suits_onednn(left, right.T):
-        total.addmm_(left, right)
+def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """total += left.T @ right, for a float32 total. None starts one, which may be transposed."""
+    if _suits_onednn(right.T, left.T):
+        # oneDNN copies a transposed first factor, so the narrow one goes first.
+        product = linear(right.T, left.T).T
+    elif total is not None and left.dtype == total.dtype:
+        return total.addmm_(left.T, right)
     else:
-        total += linear(left, right.T)
+        product = nn.functional.linear(left.T, right.T)
+    return product.float() if total is None else total.add_(product)
+
+
+def contiguous(tensor: Tensor) -> Tensor:
+    """`tensor.contiguous()`, which is slow for a transposed matrix."""
+    if tensor.is_contiguous():
+        return tensor
+    if tensor.dim() == 2 and tensor.T.is_contiguous() and is_plain(tensor):
+        # Shuffling the channels of one pixel is a transposition, and that one is vectorised.
+        pixel = tensor.T.view(1, 1, 1, -1).permute(0, 3, 1, 2)
+        return nn.functional.channel_shuffle(pixel, tensor.shape[1]).view(tensor.shape)
+    return tensor.contiguous()
 
 
 def dropout(inputs: Tensor, share: float) -> Tensor:
     """Training-mode dropout, with a mask that is quicker to draw and is kept in a byte."""
     if is_plain(inputs) and 0 < share < 1 and inputs.numel() >= _MIN_DROPOUT_ELEMENTS:
-        # Seeded from torch's generator, which is the one that resuming and checkpointing restore.
-        source = np.random.SFC64(int(torch.randint(2**62, ())))
-        draws = source.random_raw((inputs.numel() + 1) // 2).view(np.uint32)[: inputs.numel()]
-        kept = torch.from_numpy(draws >= int(share * 2**32)).view(torch.uint8)
-        return _Masked.apply(inputs, kept.view(inputs.shape), 1 / (1 - share))
+        return _Masked.apply(inputs, dropout_mask(inputs.shape, share), 1 / (1 - share))
     return nn.functional.dropout(inputs, share)
+
+
+def dropout_mask(shape: torch.Size, share: float) -> Tensor:
+    """Bytes that are 1 where dropout keeps an element."""
+    if (count := shape.numel()) < _MIN_DROPOUT_ELEMENTS:
+        return torch.empty(shape, dtype=torch.uint8, device="cpu").bernoulli_(1 - share)
+    # Seeded from torch's generator, which is the one that resuming and checkpointing restore.
+    source = np.random.SFC64(int(torch.randint(2**62, ())))
+    draws = source.random_raw((count + 1) // 2).view(np.uint32)[:count]
+    return torch.from_numpy((draws >= int(share * 2**32)).view(np.uint8).reshape(shape))
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -54,14 +84,21 @@ def is_plain(tensor: Tensor) -> bool:
 def install(model: nn.Module) -> None:
     """Give the stand-ins to a model's stock layers. Its classes and weights stay as they are."""
     for layer in model.modules():
-        if type(layer) in _FORWARDS and "forward" not in vars(layer):
-            layer.forward = partial(_FORWARDS[type(layer)], layer)
+        if (forward := _stand_in(type(layer))) and "forward" not in vars(layer):
+            layer.forward = partial(forward, layer)
 
 
 def uninstall(model: nn.Module) -> None:
     for layer in model.modules():
-        if getattr(vars(layer).get("forward"), "func", None) in _FORWARDS.values():
+        forward = _stand_in(type(layer))
+        if forward and getattr(vars(layer).get("forward"), "func", None) is forward:
             del layer.forward
+
+
+def _stand_in(kind: type) -> Callable[..., Tensor] | None:
+    if kind.__name__ in _RMS_NORMS and kind.__module__.startswith("transformers.models."):
+        return _rms_norm_forward
+    return _FORWARDS.get(kind)
 
 
 def _may_be_transformed() -> bool:
@@ -79,10 +116,13 @@ def _mkl_is_slow() -> bool:
 
 
 def _suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
+    return _onednn_can(inputs, weight) and inputs.numel() * len(weight) >= _MIN_MULTIPLICATIONS
+
+
+def _onednn_can(inputs: Tensor, weight: Tensor) -> bool:
     return (
         is_plain(inputs)
         and is_plain(weight)
-        and inputs.numel() * len(weight) >= _MIN_MULTIPLICATIONS
         and inputs.dtype == weight.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
         and bool(torch.backends.mkldnn.enabled)
@@ -98,7 +138,7 @@ class _OneDnnLinear(torch.autograd.Function):
         # Other strides would send oneDNN to its unoptimised reference code.
         dense = weight if weight.T.is_contiguous() else weight.contiguous()
         bias = None if bias is None else bias.contiguous()
-        output = torch.ops.mkldnn._linear_pointwise(inputs, dense, bias, "none", [], "")
+        output = torch.ops.mkldnn._linear_pointwise(contiguous(inputs), dense, bias, "none", [], "")
         return output.detach()  # It may be a view, which autograd would not let change in place.
 
     @staticmethod
@@ -124,25 +164,49 @@ class _Masked(torch.autograd.Function):
         ctx.save_for_backward(kept)
         ctx.scale = scale
         # Converted first: torch has no vectorised product of mixed types.
-        return kept.to(inputs.dtype).mul_(inputs).mul_(scale)
+        output = kept.to(inputs.dtype)
+        return torch.addcmul(output.new_zeros(()), output, inputs, value=scale, out=output)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return _Masked.apply(grad, *ctx.saved_tensors, ctx.scale), None, None
 
 
+def _project(layer: nn.Module, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if (
+        not torch.is_grad_enabled()
+        and _onednn_can(inputs, weight)
+        and inputs.numel()
+        and (copy := reordered(layer, weight)) is not None
+    ):
+        bias = None if bias is None else bias.contiguous()
+        return torch.ops.mkldnn._linear_pointwise.default(inputs, copy, bias, "none", [], "")
+    return linear(inputs, weight, bias)
+
+
 def _linear_forward(layer: nn.Linear, input: Tensor) -> Tensor:
-    return linear(input, layer.weight, layer.bias)
+    return _project(layer, input, layer.weight, layer.bias)
 
 
 def _conv1d_forward(layer: Conv1D, x: Tensor) -> Tensor:
-    return linear(x, layer.weight.T, layer.bias)
+    return _project(layer, x, layer.weight.T, layer.bias)
 
 
 def _dropout_forward(layer: nn.Dropout, input: Tensor) -> Tensor:
     if layer.training and not layer.inplace:
         return dropout(input, layer.p)
     return nn.Dropout.forward(layer, input)
+
+
+def _rms_norm_forward(layer: Any, hidden_states: Tensor) -> Tensor:
+    if (
+        is_plain(hidden_states)
+        and is_plain(layer.weight)
+        and hidden_states.numel() >= _MIN_NORM_ELEMENTS
+        and hidden_states.dtype == layer.weight.dtype == torch.float32
+    ):
+        return RmsNorm.apply(hidden_states, layer.weight, layer.variance_epsilon)
+    return type(layer).forward(layer, hidden_states)
 
 
 _FORWARDS: dict[type, Callable[..., Tensor]] = {

@@ -1,6 +1,5 @@
 """Attention within each example of a packed row."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -9,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from relit.models.cpu import kernels
+from relit.models.cpu.attention import attend_with_dropout
 from relit.models.packing import flash, flash_probe
 from relit.models.packing.layout import PackedLayout
 
@@ -71,6 +71,13 @@ class PackedMask:
                 and flash_probe.kernel_works(query, value, dtype, dropout)
             )
         return self._verdicts[key]
+
+    def for_each_example(self, causal: bool, bias: Tensor | None) -> Tensor | None:
+        """What to add to one example's scores, if anything: [1, heads or 1, queries, keys]."""
+        allowed = self._everything().tril() if causal else self.allowed
+        if allowed is None:
+            return bias
+        return torch.where(allowed, 0.0 if bias is None else bias, -torch.inf)
 
     def _allowed_when_padded(self, causal: bool) -> Tensor | None:
         if causal:  # Padding is on the right, so no real token reaches it.
@@ -177,11 +184,13 @@ def _attend_in_turn(
     dropout: float,
     scale: float | None,
 ) -> Tensor:
+    if 0 < dropout < 1 and kernels.is_plain(query) and compute_dtype(query) == torch.float32:
+        added = mask.for_each_example(causal, bias)
+        lengths = mask.queries.lengths, mask.keys.lengths
+        return attend_with_dropout(query, key, value, added, lengths, dropout, scale)
     pattern = mask.allowed
     if bias is not None:
-        if causal:
-            pattern, causal = torch.ones_like(bias[:, :1], dtype=torch.bool).tril(), False
-        pattern = bias if pattern is None else bias.masked_fill(~pattern, -torch.inf)
+        pattern, causal = mask.for_each_example(causal, bias), False
     # Split, not sliced: each slice's gradient would be as large as the whole row.
     examples = zip(
         query[None].split(mask.queries.lengths, dim=1),
@@ -189,11 +198,8 @@ def _attend_in_turn(
         value[None].split(mask.keys.lengths, dim=1),
         strict=True,
     )
-    attend: Callable[..., Tensor] = scaled_dot_product_attention
-    if dropout and kernels.is_plain(query) and compute_dtype(query) == torch.float32:
-        attend = _attend_with_dropout
     outputs = [
-        attend(
+        scaled_dot_product_attention(
             q.transpose(1, 2),
             k.transpose(1, 2),
             v.transpose(1, 2),
@@ -206,31 +212,6 @@ def _attend_in_turn(
         for q, k, v in examples
     ]
     return torch.cat(outputs, dim=1).squeeze(0)
-
-
-def _attend_with_dropout(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    *,
-    attn_mask: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-    enable_gqa: bool,
-) -> Tensor:
-    """`scaled_dot_product_attention`, whose fused CPU kernel has no dropout, on faster dropout."""
-    if enable_gqa:
-        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-    scale = query.shape[-1] ** -0.5 if scale is None else scale
-    scores = (query if scale == 1 else query * scale) @ key.mT  # [1, heads, queries, keys]
-    if is_causal:
-        attn_mask = scores.new_full(scores.shape[-2:], -torch.inf).triu_(1)
-    elif attn_mask is not None and attn_mask.dtype == torch.bool:
-        attn_mask = torch.where(attn_mask, 0.0, -torch.inf)
-    if attn_mask is not None:
-        scores = scores + attn_mask
-    return kernels.dropout(scores.softmax(dim=-1), dropout_p) @ value
 
 
 def _attend_padded(

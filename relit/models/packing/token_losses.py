@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 from transformers.utils import ModelOutput
 
-from relit.models.cpu.kernels import add_product, linear
+from relit.models.cpu.kernels import add_product, contiguous, linear
 from relit.models.packing.attention import compute_dtype
 from relit.models.packing.vocabulary_head import VocabularyHead
 from relit.models.routing import Router
@@ -179,12 +179,11 @@ class _LinearCrossEntropy(torch.autograd.Function):
             grad = grad.to(dtype)
             if for_hidden:
                 hidden_grads.append(linear(grad, weight.T))
-            if weight_grad is not None:
-                add_product(weight_grad, grad.T, states)
-            elif for_weight:
-                weight_grad = linear(grad.T, states.T).float()
+            if for_weight:
+                weight_grad = add_product(weight_grad, grad, states)
             del log_probs, grad  # before the next chunk's are made
         hidden_grad = _joined(hidden_grads).float() if for_hidden else None
+        weight_grad = None if weight_grad is None else contiguous(weight_grad)
         ctx.save_for_backward(hidden_grad, weight_grad, bias_grad)
         return _joined(losses).sum()
 

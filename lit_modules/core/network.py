@@ -13,6 +13,7 @@ from transformers import GenerationConfig, PretrainedConfig
 from transformers.utils import CONFIG_NAME
 
 from relit.models import loading
+from relit.models.cpu.memory import align_weights
 from relit.models.heads import classes_of, start_output_layer
 from relit.models.hub_kernels import remove_hub_kernels
 from relit.models.tokenizer_state import add_tokens, tokenizer_files, tokenizer_key, tokens_beyond
@@ -96,7 +97,7 @@ class NetworkModule(LightningModule):
         self.model = (source if isinstance(source, nn.Module) else build(source)).train()
         if classes is not None and tuple(classes) != classes_of(self.model):
             start_output_layer(self.model, classes)
-        _align(self.model)
+        align_weights(self.model, just_loaded=isinstance(source, str))
         if stored is not None and (generation := stored.get("generation")):
             self.model.generation_config = GenerationConfig.from_dict(json.loads(generation))
         if stored is not None and stored["tokenizer"]:
@@ -192,13 +193,3 @@ class NetworkModule(LightningModule):
     def _decided(self, name: str) -> Any:
         """An entry of `DataInfo.task`, which may have come with an export; None if it is unset."""
         return self._decisions.get(name, getattr(getattr(self.model, "config", None), name, None))
-
-
-def _align(network: nn.Module) -> None:
-    """Copy weights that from_pretrained left mapped from their file at odd addresses.
-
-    CPU products round by alignment, and a resumed run, which never reads that file, would differ.
-    """
-    for weight in (*network.parameters(), *network.buffers()):
-        if weight.is_cpu and weight.data_ptr() % 64:
-            weight.data = weight.data.clone()

@@ -242,3 +242,13 @@ def test_bf16_autocast(kind, either_path):
 def test_lengths_must_fit_the_batch(lengths):
     with pytest.raises(ValueError, match="2 lengths from 1 to 32"):
         UnpaddedEncoder(Recurrent(), OUTPUTS)({"input_ids": batch()["input_ids"][:2]}, lengths)
+
+
+def test_a_cpu_evaluates_a_long_row_in_parts_and_trains_on_it_whole(monkeypatch):
+    encoder = UnpaddedEncoder(tiny("bert", initializer_range=0.2), OUTPUTS)
+    whole = encoder(batch(), LENGTHS)
+    monkeypatch.setattr("relit.models.packing.encoder._CPU_EVALUATION_TOKENS", 29)
+    assert input_shapes(encoder) == [(1, sum(LENGTHS))]
+    with torch.no_grad():
+        assert [tokens for _, tokens in input_shapes(encoder)] == [11, 30, 1, 29, 28]
+        torch.testing.assert_close(encoder(batch(), LENGTHS), whole, atol=1e-5, rtol=1e-5)

@@ -9,7 +9,11 @@ from torch import Tensor, nn
 from relit.models.packing.layout import PaddedRows
 from relit.models.packing.mode import packed_inputs, packing_mode
 from relit.models.packing.runner import Unpadded, named_output
+from relit.models.sharding import lockstep
 from relit.runtime.errors import RelitError
+
+# Without gradients, a longer row is no faster on a CPU, and its activations take more memory.
+_CPU_EVALUATION_TOKENS = 1024
 
 
 class UnpaddedEncoder(Unpadded):
@@ -36,6 +40,13 @@ class UnpaddedEncoder(Unpadded):
 
     def _forward_packed(self, sides: Sequence[PaddedRows]) -> tuple[Tensor, ...]:
         (rows,) = sides
+        if torch.is_grad_enabled() or not rows.ids.is_cpu or lockstep.is_required():
+            return self._forward_row(rows)
+        runs = _runs(rows.lengths, _CPU_EVALUATION_TOKENS)
+        outputs = (self._forward_row(rows.select(examples)) for examples in runs)
+        return tuple(torch.cat(parts) for parts in zip(*outputs, strict=True))
+
+    def _forward_row(self, rows: PaddedRows) -> tuple[Tensor, ...]:
         with packing_mode(self.model, rows.layout):
             result = self.model(**packed_inputs(self.model, rows))
         return tuple(named_output(result, name).squeeze(0) for name in self.outputs)
@@ -55,6 +66,19 @@ class UnpaddedEncoder(Unpadded):
         mask = self._accepted(attention_mask=rows.layout.mask.long())
         result = self.model(**rows.tensors, **mask)
         return tuple(named_output(result, name) for name in self.outputs)
+
+
+def _runs(lengths: list[int], most_tokens: int) -> list[list[int]]:
+    """The examples in order, in runs of at most so many tokens, or else alone."""
+    runs: list[list[int]] = []
+    room = 0
+    for example, length in enumerate(lengths):
+        if length > room:
+            runs.append([])
+            room = most_tokens
+        runs[-1].append(example)
+        room -= length
+    return runs
 
 
 def encoder_inputs(batch: Mapping[str, Any]) -> tuple[dict[str, Tensor], list[int]]:

@@ -45,7 +45,8 @@ def _imported(name: str) -> ModuleType:
 def _prepare_for_a_config() -> None:
     sys.path.append(str(Path.cwd()))  # For the user's own classes.
     startup.share_busy_cores()
-    _imported("relit.commands.console").quieten()
+    with startup.importing():  # Quietening imports transformers.
+        import_module("relit.commands.console").quieten()
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """relit against Hugging Face's Trainer: the same examples, batch size, precision and optimiser.
 
-python benchmarks/speed.py DATA [WORK ...] [--rounds 3] [--batches 2] [--baseline CHECKOUT]
+python benchmarks/speed.py DATA [WORK ...] [--rounds 3] [--batches 1] [--baseline CHECKOUT]
 
 It prints the Markdown table of docs/benchmarks.md. DATA holds squad/, wmt14/, wikitext2/ and
 photos/, as speed_works.py reads them. Any work runs in bf16 with "-bf16" after its name. The work
@@ -8,6 +8,7 @@ chat-lora needs `pip install trl`. For a card, see gpu.py.
 """
 
 import argparse
+import importlib.util
 import logging
 import multiprocessing
 import os
@@ -63,7 +64,7 @@ def measure(options, name):
     runs = {"relit": partial(run_relit, Path(__file__).resolve().parents[1])}
     if not options.no_trainer:
         runs["Trainer"] = run_trainer
-    if options.baseline:
+    if options.baseline and (not work.lora or (options.baseline / "datamodules/chat.py").exists()):
         runs["baseline"] = partial(run_relit, options.baseline.resolve())
     timed = range(0 if work.decode else work.batch_size, len(work.examples))
     sides = {who: Side() for who in runs}
@@ -89,8 +90,13 @@ def measure(options, name):
 def started(run, options):
     """A side in a process of its own, and the pipe to it. It ends before it can save anything."""
     ours, theirs = FORK.Pipe()
+
+    def side(folder):
+        ours.close()  # So that it ends, and frees its memory, if this process is killed.
+        run(Path(folder), Turns(theirs, options.clock))
+
     with tempfile.TemporaryDirectory() as folder:
-        process = FORK.Process(target=run, args=(Path(folder), Turns(theirs, options.clock)))
+        process = FORK.Process(target=side, args=(folder,))
         process.start()
         theirs.close()  # So that a side's failure ends the wait for it.
         try:
@@ -153,16 +159,17 @@ def ratio(row, other, rounds):
 
 
 def table(rows, limits, rounds):
-    names = sorted(rows[0].sides, key=lambda who: who == "relit")
+    names = [who for who in ("Trainer", "baseline", "relit") if any(who in r.sides for r in rows)]
     others = names[:-1]
     header = ["Work", *names, *(f"Against {who}" for who in others)]
     header += [f"Peak GiB: {', '.join(names)}", "relit's share of the limit"]
     lines, notes = [f"| {' | '.join(header)} |", "|---" * len(header) + "|"], []
     for row in rows:
-        sides, ours = [row.sides[who] for who in names], row.sides["relit"]
-        cells = [row.title, *(f"{row.examples / sum(side.seconds):.2f}" for side in sides)]
-        cells += [ratio(row, who, rounds) for who in others]
-        cells.append(", ".join(f"{side.peak_gib:.2f}" for side in sides))
+        sides, ours = [row.sides.get(who) for who in names], row.sides["relit"]
+        cells = [row.title]
+        cells += [f"{row.examples / sum(side.seconds):.2f}" if side else "" for side in sides]
+        cells += [ratio(row, who, rounds) if who in row.sides else "" for who in others]
+        cells.append(", ".join(f"{side.peak_gib:.2f}" if side else "–" for side in sides))
         cells.append(f"{row.flops / sum(ours.seconds) / limits[row.bf16]:.0%}" if row.flops else "")
         lines.append(f"| {' | '.join(cells)} |")
         for who in others if ours.texts else ():
@@ -180,7 +187,7 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("works", nargs="*", default=works, help=", ".join(works))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--batches", type=int, default=2, help="in each round")
+    parser.add_argument("--batches", type=int, default=1, help="in each round")
     parser.add_argument("--baseline", type=Path, help="another checkout of relit, as a third side")
     parser.add_argument("--no_trainer", action="store_true", help="leave Trainer's side out")
     parser.add_argument(
@@ -194,22 +201,33 @@ def main():
     options = parser.parse_args()
     if unknown := [name for name in options.works if name.removesuffix("-bf16") not in WORKS]:
         parser.error(f"there is no work named {unknown[0]}; choose from {', '.join(works)}")
+    needs_trl = not options.no_trainer and any("chat-lora" in name for name in options.works)
+    if needs_trl and not importlib.util.find_spec("trl"):
+        parser.error("chat-lora needs `pip install trl`; or name the other works")
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     hf.logging.disable_progress_bar()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
-    rows, limits = [], {}
+    rows, limits, failed = [], {}, []
     for name in options.works:
         start = time.perf_counter()
-        rows.append(row := in_new_process(measure, options, name))
+        try:
+            rows.append(row := in_new_process(measure, options, name))
+        except (EOFError, ConnectionError):  # The other works' rows are still worth having.
+            failed.append(name)
+            print(f"{name}: a side failed, or ran out of memory", file=sys.stderr, flush=True)
+            continue
         # Again for each work, as a shared machine has slow spells.
         rate = in_new_process(matmul_rate, row.bf16, options.clock)
         limits[row.bf16] = max(rate, limits.get(row.bf16, 0.0))
         line = table([row], limits, options.rounds).splitlines()[2]
         print(f"{line} took {time.perf_counter() - start:.0f} s", file=sys.stderr, flush=True)
-    print(f"\nExamples per second on {torch.get_num_threads()} threads.\n")
-    print(table(rows, limits, options.rounds))
+    if rows:
+        print(f"\nExamples per second on {torch.get_num_threads()} threads.\n")
+        print(table(rows, limits, options.rounds))
+    if failed:
+        raise SystemExit(f"These works failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -63,6 +63,7 @@ class Divergence(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._trainer = trainer
+        self._averager = pl_module if isinstance(pl_module, AveragesLosses) else None
         self._statistics = RunningStatistics(trainer)
         self._guard = guard = StepGuard(trainer, self._note_step)
         patches = lightning_patches.guarding_steps(trainer, guard.step, guard.inspect)
@@ -85,8 +86,8 @@ class Divergence(Callback):
     ) -> None:
         for skipped in self._skipped_in_batch:
             self._statistics.restore_if(skipped)
-            if isinstance(pl_module, AveragesLosses):
-                pl_module._leave_out_step_if(skipped)
+            if self._averager is not None:
+                self._averager._leave_out_step_if(skipped)
         if self._skipped_in_batch:
             self._batches, self._skipped_in_batch = [], []
         is_logged = lightning_patches.is_logged_step(trainer)

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from types import FunctionType
 from typing import Any
 
+import torch
 from lightning import Callback, LightningModule
 from lightning.pytorch.core.hooks import DataHooks
+from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .adapted import AdaptedModule
@@ -55,6 +57,29 @@ class SteppingModule(AdaptedModule):
                         weight.grad = None
         return None
 
+    def configure_gradient_clipping(
+        self,
+        optimizer: Optimizer,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+    ) -> None:
+        """`clip_grad_norm_`'s very operators, without its Python for each weight."""
+        trainer, most = self.trainer, gradient_clip_val
+        is_stock = (
+            most is not None
+            and most == trainer.gradient_clip_val > 0
+            and gradient_clip_algorithm is trainer.gradient_clip_algorithm is None
+            and type(trainer.precision_plugin) in (Precision, MixedPrecision)
+            and type(self).clip_gradients is LightningModule.clip_gradients
+            and not getattr(optimizer, "_step_supports_amp_scaling", False)
+        )
+        if not (is_stock and (gradients := _uniform_gradients(optimizer))):
+            super().configure_gradient_clipping(optimizer, most, gradient_clip_algorithm)
+            return
+        with torch.no_grad():
+            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+            torch._foreach_mul_(gradients, (most / (norm + 1e-6)).clamp(max=1.0))
+
     def _awaits_zero_grad(self) -> bool:
         """Whether anyone reads the gradients at Lightning's moment, or clears them differently."""
         hooks = ("on_before_zero_grad", "optimizer_zero_grad")
@@ -64,6 +89,17 @@ class SteppingModule(AdaptedModule):
             or any(is_overridden(hooks[0], callback, Callback) for callback in callbacks)
             or any(type(o).zero_grad is not Optimizer.zero_grad for o in self.trainer.optimizers)
         )
+
+
+def _uniform_gradients(optimizer: Optimizer) -> list[Tensor]:
+    """All gradients, if they are dense, whole, of one type and on one CPU or card; or else none."""
+    found = [weight.grad for group in optimizer.param_groups for weight in group["params"]]
+    gradients = [one for one in found if one is not None]
+    if len({(type(one), one.is_sparse, one.dtype, one.get_device()) for one in gradients}) != 1:
+        return []
+    first = gradients[0]
+    is_plain = type(first) is Tensor and not first.is_sparse and (first.is_cpu or first.is_cuda)
+    return gradients if is_plain else []
 
 
 def _stays_on_host(value: Any) -> bool:

@@ -70,6 +70,23 @@ def test_a_users_own_transfer_gets_the_whole_batch(owner):
     assert {"input_ids", "lengths", "counts"} <= seen[0].keys()
 
 
+class ClippedByLightning(QAModule):
+    configure_gradient_clipping = LightningModule.configure_gradient_clipping
+
+
+@pytest.mark.parametrize("algorithm", [None, "value"])
+def test_clipping_gives_lightnings_very_weights(algorithm):
+    def weights(kind, most):
+        module = kind(network(), lr=0.1, optimizer=torch.optim.SGD)
+        clipping = {"gradient_clip_val": most, "gradient_clip_algorithm": algorithm}
+        quiet_trainer(max_steps=2, **clipping).fit(module, data())
+        return torch.nn.utils.parameters_to_vector(module.parameters())
+
+    clipped = weights(QAModule, 0.05)
+    assert torch.equal(clipped, weights(ClippedByLightning, 0.05))
+    assert not torch.equal(clipped, weights(QAModule, None))
+
+
 def test_remembered_signatures_are_the_true_ones():
     module = QAModule(network("distilbert"))
     quiet_trainer(max_steps=1).fit(module, data("distilbert"))

@@ -43,6 +43,7 @@ nav:
       - runs.md
       - notebooks.md
       - slurm.md
+      - checkpoints.md
       - gpu.md
       - large-models.md
       - lora.md

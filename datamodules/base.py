@@ -331,8 +331,8 @@ class BaseDataModule(LightningDataModule, OldHooks):
         kind = StreamLoader if self.streaming else SplitLoader
         shared = self._stream_notes, self._skipped, self._balancing
         loader = kind(dataset, size, batcher, split, *shared, **options)
-        sortable = task.sort_column and not self.streaming and self.attached_module()
-        if sortable and may_reorder(self.trainer, split):
+        sortable = not self.streaming and self.attached_module()
+        if task.sort_column and sortable and may_reorder(self.trainer, split):
             loader._fixed_order = longest_first(list_lengths(dataset, task.sort_column))
         loader._identity = identity_of(split, self._prepared) | {"seed": self._options.stored_seed}
         loader._for_training = split == "train"  # A callback may read the others at any moment.

@@ -29,7 +29,7 @@ class StreamLoader(SplitLoader):
         """Name the shards behind a changed manifest."""
         super().load_state_dict(state)
         now = self._identity
-        validation = [(state.get(key), now[key]) for key in now if split_of(key) == "val"]
+        validation = [(state.get(key, {}), now[key]) for key in now if split_of(key) == "val"]
         changes = [
             change
             for old, new in ((state, now), *validation)

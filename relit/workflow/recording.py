@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -90,7 +91,7 @@ def _config(
     if isinstance(data, BaseDataModule):
         options |= {one.name: getattr(data, one.name) for one in fields(data)}
         options |= {split: settings["data"][split] for split in ("train", "val", "test")}
-        if not isinstance(data.predict, str | None):
+        if not isinstance(data.predict, str | Path | None):
             options["predict"] = type(data.predict).__name__
     callbacks = lightning_state.callbacks(trainer)
     return {
@@ -117,7 +118,8 @@ def _by_class(instance: object, arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _kept_arguments(callback: Callback) -> dict[str, Any]:
-    kept = getattr(callback, "_options", {}) | vars(callback)
+    options = getattr(callback, "_options", None)  # `LRSchedule` keeps some of its own there.
+    kept = (options if isinstance(options, dict) else {}) | vars(callback)
     return {
         name: kept[name] for name in inspect.signature(type(callback)).parameters if name in kept
     }

@@ -10,10 +10,26 @@ from lightning.pytorch.callbacks import EarlyStopping
 
 import relit
 from relit.callbacks import ImageLogger, LRSchedule
-from relit.datamodules import BaseDataModule, QADataModule, ScreenshotDataModule, Seq2SeqDataModule
-from relit.lit_modules import QAModule, Seq2SeqModule
+from relit.datamodules import (
+    BaseDataModule,
+    CausalLMDataModule,
+    ChatDataModule,
+    QADataModule,
+    ScreenshotDataModule,
+    Seq2SeqDataModule,
+    TextClassifierDataModule,
+)
+from relit.lit_modules import QAModule, Seq2SeqModule, TextClassifierModule
+from relit.metrics import ExactMatch
 from relit.runtime.errors import RelitError
-from tests.support import tiny_pixels, tiny_qa, tiny_seq2seq
+from tests.support import (
+    tiny_causal,
+    tiny_chat,
+    tiny_classifier,
+    tiny_pixels,
+    tiny_qa,
+    tiny_seq2seq,
+)
 from tests.support.resuming import TIMINGS
 from tests.support.toy_module import quiet_trainer
 
@@ -27,6 +43,26 @@ def pairs(folder):
     network, tokenizer = tiny_seq2seq.network("t5"), tiny_seq2seq.tokenizer("t5")
     module = Seq2SeqModule(network, tokenizer=tokenizer, generation={"max_new_tokens": 3})
     return module, Seq2SeqDataModule, tiny_seq2seq.pairs, {}
+
+
+def labels(folder):
+    module = TextClassifierModule(
+        tiny_classifier.network(num_labels=3), tokenizer=tiny_qa.tokenizer()
+    )
+    options = {"classes": ["cold", "mild", "warm"]}
+    return module, TextClassifierDataModule, tiny_classifier.texts, options
+
+
+def prompts(folder):
+    module = tiny_causal.module(generation={"max_new_tokens": 2})
+    return module, CausalLMDataModule, tiny_pixels.texts, {"prompt_length": 1}
+
+
+def chats(folder):
+    module = tiny_chat.module(
+        generation={"max_new_tokens": 2}, continuation_metrics={"exact": ExactMatch()}
+    )
+    return module, ChatDataModule, tiny_chat.conversations, {}
 
 
 def screenshots(folder):
@@ -44,7 +80,10 @@ def scored(folder, module, data):
 
 @pytest.mark.parametrize(
     ("task", "streaming"),
-    [(questions, False), (questions, True), (pairs, False), (screenshots, False)],
+    [
+        (questions, True),
+        *((task, False) for task in (questions, pairs, labels, prompts, chats, screenshots)),
+    ],
 )
 def test_each_set_gets_the_scores_and_files_that_it_gets_alone(task, streaming, tmp_path):
     module, kind, records, options = task(tmp_path)

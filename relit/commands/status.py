@@ -2,6 +2,7 @@
 
 import argparse
 from collections import Counter
+from collections.abc import Collection
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -25,18 +26,20 @@ def main(argv: list[str]) -> None:
     )
     folders = parser.parse_args(argv).folders
     found = runs.find_runs(folders)
+    queued = runs.in_queue(found)
     if len(found) == 1 and found[0].root in (folders[0], folders[0].parent):
-        print(aligned(list(_facts(found[0]).items())))
+        print(aligned(list(_facts(found[0], runs.state(found[0], queued)).items())))
     else:
-        _list(found)
+        _list(found, queued)
 
 
-def _list(found: list[RunDirectory]) -> None:
+def _list(found: list[RunDirectory], queued: Collection[Path]) -> None:
     """A line for each run, then the causes of failures and a tally."""
     lines, causes, states = [("run", "state", *_LISTED)], [], []
     for run in found:
         try:
-            state, facts = runs.state(run), _facts(run)
+            state = runs.state(run, queued)
+            facts = _facts(run, state)
         except RelitError as error:  # One damaged run must not hide the others.
             state, facts = "unreadable", {"cause": str(error)}
         states.append(state)
@@ -47,8 +50,7 @@ def _list(found: list[RunDirectory]) -> None:
     print(aligned(lines), "", *causes, tally, sep="\n")
 
 
-def _facts(run: RunDirectory) -> dict[str, str]:
-    state = runs.state(run)
+def _facts(run: RunDirectory, state: str) -> dict[str, str]:
     progress = atomic.read_json(run.progress) if run.progress.exists() else {}
     versions.check_format(progress, run.progress)
     latest = {name: points[-1] for name, points in read_series(run.metrics).items()}

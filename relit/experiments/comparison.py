@@ -46,8 +46,8 @@ class Run:
     results: dict[str, float]
 
     @classmethod
-    def read(cls, run: RunDirectory) -> "Run":
-        state, settings = runs.state(run), _settings(run)
+    def read(cls, run: RunDirectory, state: str) -> "Run":
+        settings = _settings(run)
         seeds = {name: settings.pop(name, None) for name in _SEEDS}
         if not (settings.get("data.val_fraction") or settings.get("data.test_fraction")):
             seeds["data.split_seed"] = None
@@ -95,7 +95,8 @@ class Comparison:
 
     @classmethod
     def of(cls, directories: Sequence[RunDirectory]) -> "Comparison":
-        found = list(map(Run.read, directories))
+        queued = runs.in_queue(directories)
+        found = [Run.read(run, runs.state(run, queued)) for run in directories]
         _fill_in_global_batches(found)
         _open_mappings(found)
         columns = _differing(found)

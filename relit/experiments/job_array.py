@@ -99,7 +99,7 @@ def _squeue(arrays: list[str], cluster: str | None) -> list[str]:
     answer = subprocess.run(command, env=unfiltered, capture_output=True, text=True)
     if answer.returncode and "Invalid job id" not in answer.stderr:  # SLURM forgets ended jobs.
         cause = answer.stderr.strip().rpartition("\n")[2]
-        raise RelitError(f"cannot tell which runs are still queued, so none is started: {cause}")
+        raise RelitError(f"cannot tell which runs are still queued: {cause}")
     return answer.stdout.split()
 
 

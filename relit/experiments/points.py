@@ -12,6 +12,7 @@ from typing import Any
 
 import yaml
 
+from relit.commands.console import one_line
 from relit.experiments.grid import Setting
 from relit.experiments.settings import flattened, read_config
 from relit.run import failure, versions
@@ -110,7 +111,7 @@ class Point:
             yield
         except Exception as error:
             if self.run.owner() is None:  # Otherwise the run belongs to a job that is well.
-                failure.record(self.run, failure.in_words(error))
+                failure.record(self.run, one_line(error) or failure.in_words(error))
             raise
         if self.run.finished:
             atomic.write_text(self._done, digest)

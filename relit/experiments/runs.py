@@ -1,9 +1,10 @@
 """Finding the runs in folders, and telling how each stands. It only reads."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
+from relit.experiments.job_array import queued_jobs
 from relit.experiments.points import SWEEP_FOLDER, Point
 from relit.run import failure
 from relit.run.directory import RunDirectory
@@ -27,14 +28,25 @@ def find_runs(paths: Sequence[Path]) -> list[RunDirectory]:
     return list(found.values())
 
 
-def state(run: RunDirectory) -> str:
-    """One of running, finished, failed, stopped and not started."""
+def in_queue(found: Sequence[RunDirectory]) -> Collection[Path]:
+    """The folders of the runs that a sweep has in SLURM's queue."""
+    try:
+        return queued_jobs([Point(run.root) for run in found])
+    except RelitError as error:
+        log.warning(str(error))
+        return ()
+
+
+def state(run: RunDirectory, queued: Collection[Path]) -> str:
+    """One of running, failed, finished, queued, stopped and not started."""
     if run.owner() is not None:
         return "running"
     if failure.cause(run) is not None:
         return "failed"
     if run.finished and not _trains_on(run):
         return "finished"
+    if run.root in queued:
+        return "queued"
     return "stopped" if run.lock.exists() or run.progress.exists() else "not started"
 
 

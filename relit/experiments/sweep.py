@@ -1,5 +1,6 @@
 """Starting those runs of a sweep that are unfinished, in turn or as a job array."""
 
+import shlex
 import signal
 import subprocess
 import sys
@@ -30,6 +31,7 @@ class Sweep:
     ) -> None:
         self._root, self._requests = root, requests
         self._start_over, self._environment = start_over, environment
+        self._typed = shlex.quote(str(root))
         self._for_fit = ["--start_over"] if start_over else []
 
     def show(self) -> None:
@@ -55,7 +57,7 @@ class Sweep:
                 raise
         log.info(
             f"submitted job array {job}; each run's output goes to {LOG_FILE} in its folder, "
-            f"and relit status {self._root} shows them all"
+            f"and relit status {self._typed} shows them all"
         )
         sbatch.communicate()
         if submission.waits:
@@ -165,7 +167,7 @@ class Sweep:
                 f"{len(unfinished)} of {_runs(len(self._requests))} did not finish; "
                 "the same command tries only those again"
             )
-        log.info(f"for the table, run relit compare {self._root}")
+        log.info(f"for the table, run relit compare {self._typed}")
 
 
 def _busy(points: Sequence[Point]) -> dict[Point, str]:

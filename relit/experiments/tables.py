@@ -27,11 +27,10 @@ def as_text(comparison: Comparison, metrics: Sequence[str], width: float) -> str
     start += [[key, *_shortened([_setting(row, key) for row in rows])] for key in keys]
     start.append(["runs", *map(_count, rows)])
     blocks: list[list[list[str]]] = [[]]
-    columns = [[metric, *(_score(row, metric) for row in rows)] for metric in metrics]
-    for column in columns:
-        is_new_split = blocks[-1] and blocks[-1][-1][0][:4] != column[0][:4]
-        wanted = columns if is_new_split else [*blocks[-1], column]
-        if blocks[-1] and sum(max(map(len, one)) + 2 for one in start + wanted) - 2 > width:
+    for metric in metrics:
+        column = [metric, *(_score(row, metric) for row in rows)]
+        needed = sum(max(map(len, one)) + 2 for one in (*start, *blocks[-1], column)) - 2
+        if blocks[-1] and needed > width:
             blocks.append([])
         blocks[-1].append(column)
     parts = [aligned(list(zip(*start, *block, strict=True))) for block in blocks]

@@ -14,11 +14,14 @@ class SlowSteps(Callback):
 
     Args:
         plan: For each start, "wait" until 3 seconds after a signal, or "hang". Later ones run on.
+        tasks: The only tasks of a job array to act in.
     """
 
-    def __init__(self, plan: list[str]):
+    def __init__(self, plan: list[str], tasks: list[int] | None = None):
         self.start = int(os.environ.get("SLURM_RESTART_COUNT", 0))
         self.action = plan[self.start] if self.start < len(plan) else None
+        if tasks is not None and int(os.environ["SLURM_ARRAY_TASK_ID"]) not in tasks:
+            self.action = None
 
     def on_train_batch_end(self, trainer, *arguments):
         action, self.action = self.action, None

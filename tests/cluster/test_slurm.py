@@ -1,16 +1,20 @@
 """The shipped sbatch script on real SLURM, which tests/cluster/local-slurm.sh starts."""
 
+import csv
 import json
 import os
 import re
+import shlex
+import statistics
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from relit.commands import recipes
 from tests.conftest import ROOT, require
-from tests.support import processes, tiny_qa
+from tests.support import processes, tiny_classifier, tiny_pixels, tiny_qa
 from tests.support.processes import wait_for
 from tests.support.resuming import run_state
 
@@ -171,3 +175,56 @@ def test_three_hangs_in_a_row_end_the_job(slurm):
     assert f"relit: error: job {job} met a hang 3 times in a row" in slurm.log(job)
     status = slurm("relit", "status", "run")
     assert re.match(r"state +failed\ncause +job \d+ met a hang", status)
+
+
+def test_the_manuals_sweep_is_preempted_and_ends_in_one_table(slurm, monkeypatch):
+    page = (ROOT / "docs/experiments.md").read_text().partition("## The screenshot paper")[2]
+    monkeypatch.chdir(slurm.folder)
+    recipes.main(["classifier-demo"])
+    text = Path("configs/classifier-demo.yaml")
+    bert = tiny_classifier.save("bert", tiny_classifier.network(dropout=True))
+    text.write_text(re.sub("pretrained: .*", f"pretrained: {bert}", text.read_text()))
+    Path("pixel.yaml").write_text(re.findall(r"```yaml\n(.*?)```", page, re.S)[0])
+    tiny_pixels.mae().model.save_pretrained("runs/pixel-demo/model")
+    [typed] = re.findall(r"```bash\nrelit (sweep .*?)```", page, re.S)
+    # Tasks 0 and 2 are the first of each classifier.
+    plan = {"plan": ["wait"], "tasks": [0, 2]}
+    waiting = {"class_path": "tests.cluster.slow_steps.SlowSteps", "init_args": plan}
+    command = [*shlex.split(typed.replace("\\\n", "")), "--trainer.max_epochs=1"]
+    command.append(f"--trainer.callbacks+={json.dumps(waiting)}")
+    where = {"cwd": slurm.folder, "env": slurm.env}
+
+    [array] = re.findall(r"submitted job array (\d+)", processes.relit(*command, **where))
+    slurm.jobs.append(array)
+    preempted = [f"config={name},model.lr=1e-4/seed=0" for name in ("classifier-demo", "pixel")]
+    for task, run in zip(plan["tasks"], preempted, strict=True):
+        slurm.reach(f"{array}_{task}", 0, f"runs/protocol/{run}")
+    assert "12 runs: 1 finished, 11 queued or running\n" in processes.relit(*command, **where)
+    slurm.preempt()
+    wait_for(lambda: not slurm("squeue", "--noheader", f"--jobs={array}"), interval=1)
+    assert "12 runs: 12 finished\n" in processes.relit(*command, **where)
+
+    for number, run in enumerate(Path("runs/protocol", name) for name in preempted):
+        assert "resuming at step 1" in (run / "slurm.log").read_text()
+        alone = (f"--config={run}/config.yaml", f"--trainer.default_root_dir=alone{number}")
+        processes.relit("fit", *alone, cwd=slurm.folder, env={"SLURM_ARRAY_TASK_ID": "1"})
+        assert run_state(run) == run_state(Path(f"alone{number}"))
+
+    table = slurm("relit", "compare", "runs/protocol", "--per", "model", "--csv", "-")
+    rows = list(csv.DictReader(table.splitlines()))
+    assert [(row["model"], row["model.lr"], row["seeds"]) for row in rows] == [
+        (f"{kind}ClassifierModule", lr, "0 1 2")
+        for kind in ("Pixel", "Text")
+        for lr in ("0.0001", "0.0003")
+    ]
+    held_out = set()
+    for row in rows:
+        runs = list(map(Path, row["folders"].split(";")))
+        losses = [json.loads((run / "test_results.json").read_text())["test_loss"] for run in runs]
+        assert float(row["test_loss_std"]) == statistics.stdev(losses) > 0
+        scores = [float(r["eval_accuracy_mean"]) for r in rows if r["model"] == row["model"]]
+        assert bool(row["best_by"]) == (float(row["eval_accuracy_mean"]) == max(scores))
+        for run in runs:
+            lines = (run / "test/predictions.jsonl").read_text().splitlines()
+            held_out.add(tuple(json.loads(line)["id"] for line in lines))
+    assert len(held_out) == 1

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 from argparse import ArgumentError
@@ -125,11 +126,12 @@ def test_an_array_has_each_point_once_however_the_grid_grows(sweep, capsys, capl
     assert "although trainer.max_epochs was 1 and is now 2: 4 runs" in caplog.text
     assert config_of(folders[3]) == config
 
+    status.main(["runs"])
+    assert capsys.readouterr().out.endswith("\n2 not started, 4 queued\n")
+
     Path("queue").unlink()  # Now squeue fails.
     with pytest.raises(RelitError, match="cannot tell which runs are still queued"):
         sweep(*first)
-    status.main(["runs"])
-    assert capsys.readouterr().out.endswith("\n6 not started\n")
 
 
 def test_values_that_look_alike_get_folders_of_their_own(sweep):
@@ -186,4 +188,5 @@ def test_runs_in_turn_outlast_failures_and_ctrl_c(tmp_path):
     assert "1 finished, 1 to run" in output
     table = processes.relit("compare", "runs", **where)
     assert "as failed: runs/model.lr=0.02/seed=1: it was ended" in table
-    assert "gone" in table.partition("model.pretrained=._gone/seed=1: ")[2]
+    [printed] = re.findall("relit: error: (.*gone.*)", output)
+    assert f"model.pretrained=._gone/seed=1: {printed}\n" in table

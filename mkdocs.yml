@@ -41,6 +41,7 @@ nav:
       - own-task.md
   - Running:
       - runs.md
+      - experiments.md
       - notebooks.md
       - slurm.md
       - checkpoints.md

@@ -184,7 +184,7 @@ def causal_lm(data: Path, size: Size) -> Work:
 
 
 def chat_lora(data: Path, size: Size) -> Work:
-    """A paragraph's questions are the turns of a conversation, and only the answers are scored."""
+    """A paragraph's first questions are a conversation's turns, and only answers are scored."""
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     lora = {"r": 16, "lora_alpha": 32, "lora_dropout": 0.05, "target_modules": "all-linear"}
     tokenizer = hf.AutoTokenizer.from_pretrained(name)
@@ -192,7 +192,7 @@ def chat_lora(data: Path, size: Size) -> Work:
     records, examples = [], []
     for paragraph in [p for article in squad["data"] for p in article["paragraphs"]][::8]:
         messages, labels = [], []
-        for qa in paragraph["qas"]:
+        for qa in paragraph["qas"][:3]:
             opening = "" if messages else f"{paragraph['context']}\n\n"
             messages.append({"role": "user", "content": opening + qa["question"]})
             prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids
@@ -200,8 +200,9 @@ def chat_lora(data: Path, size: Size) -> Work:
             ids = tokenizer.apply_chat_template(messages).input_ids
             # The template puts a newline after the end-of-turn token.
             labels += [-100] * (len(prompt) - len(labels)) + ids[len(prompt) : -1] + [-100]
-        records.append({"messages": messages})
-        examples.append({"input_ids": ids, "labels": labels})
+        if len(ids) <= 320:  # TRL takes about 4 MiB for each token of a padded batch.
+            records.append({"messages": messages})
+            examples.append({"input_ids": ids, "labels": labels})
     return Work(
         *sample(records, examples, 4, size, "random"),
         module=partial(from_relit, "lit_modules.CausalLMModule", name, lora=lora),

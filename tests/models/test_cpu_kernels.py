@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
-from relit.models.cpu import fixed_weights, kernels
+from relit.models.cpu import fixed_weights, kernels, sparse
 from relit.models.packing.attention import PackedMask, packed_attention
 from relit.models.packing.layout import PackedLayout
 
@@ -75,6 +75,47 @@ def test_products_are_added_in_float32(onednn, monkeypatch, dtype, tolerance):
     for part in (slice(4), slice(4, 6), slice(6, 13)):
         total = kernels.add_product(total, left[part].to(dtype), right[part].to(dtype))
     torch.testing.assert_close(total, left.T @ right, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "layer_class", [nn.Linear, lambda inputs, outputs: Conv1D(outputs, inputs)]
+)
+@pytest.mark.parametrize(
+    ("shift", "threads", "skipping"), [(-2, 1, 4), (-99, 1, 4), (0, 1, 0), (-2, 8, 0)]
+)
+def test_zeros_after_a_relu_are_skipped_where_that_pays(
+    onednn, monkeypatch, layer_class, shift, threads, skipping
+):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(sparse, "product", mock.Mock(wraps=sparse.product))
+    network = nn.Sequential(layer_class(256, 300), nn.ReLU(), layer_class(300, 256))
+    for weight in network.parameters():  # Sums of these are exact, so no sign is in doubt.
+        weight.data = (torch.randn_like(weight) * 4).round() / 64
+    network[0].bias.data += shift
+    inputs = torch.randn(2, 70, 256).round()
+    inputs[:, [0, 30, -1]] = 0  # These tokens leave whole rows of zeros.
+    leaves = inputs.requires_grad_(), *network.parameters()
+    expected = with_gradients(network(inputs), *leaves)
+    kernels.install(network)
+    torch.testing.assert_close(
+        with_gradients(network(inputs), *leaves), expected, atol=1e-4, rtol=1e-5
+    )
+    assert sparse.product.call_count == skipping
+    assert all(leaf.untyped_storage().resizable() for leaf in leaves)  # FSDP frees weights so.
+
+
+def test_skipping_zeros_keeps_a_nan(onednn):
+    inputs = torch.zeros(128, 4)
+    inputs[1, 2] = torch.nan
+    output = kernels.linear(inputs, torch.ones(256 * torch.get_num_threads(), 4))
+    assert output.isnan().all(dim=1).nonzero().tolist() == [[1]]
+
+
+def test_a_matrix_that_only_seems_sparse_in_its_sample_is_multiplied_whole():
+    matrix = torch.ones(256, 9)
+    matrix[:, 0] = 0
+    assert sparse.nonzero_places(matrix, 2**20) is None
+    assert len(sparse.nonzero_places(matrix.tril(-250), 2**20)) == 15
 
 
 @pytest.mark.parametrize("shape", [(1, 5), (5, 1), (3, 7), (131, 67), (0, 4)])

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from relit.models.cpu import sparse
 from relit.models.cpu.fixed_weights import reordered
 from relit.models.cpu.rms_norm import RmsNorm
 
@@ -131,15 +132,27 @@ def _onednn_can(inputs: Tensor, weight: Tensor) -> bool:
     )
 
 
+def _product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """rows @ weight.T + bias. For a weight's gradient, both factors have a column per token."""
+    if (places := sparse.nonzero_places(rows, len(weight))) is not None:
+        output = sparse.product(rows, places, contiguous(weight.T))
+    elif (places := sparse.nonzero_places(weight, len(rows))) is not None:
+        output = contiguous(sparse.product(weight, places, contiguous(rows.T)).T)
+    else:
+        # Other strides would send oneDNN to its unoptimised reference code.
+        dense = weight if weight.T.is_contiguous() else weight.contiguous()
+        bias = None if bias is None else bias.contiguous()
+        return torch.ops.mkldnn._linear_pointwise(contiguous(rows), dense, bias, "none", [], "")
+    return output if bias is None else output.add_(bias)
+
+
 class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(inputs, weight)
-        # Other strides would send oneDNN to its unoptimised reference code.
-        dense = weight if weight.T.is_contiguous() else weight.contiguous()
-        bias = None if bias is None else bias.contiguous()
-        output = torch.ops.mkldnn._linear_pointwise(contiguous(inputs), dense, bias, "none", [], "")
-        return output.detach()  # It may be a view, which autograd would not let change in place.
+        output = _product(inputs.reshape(-1, inputs.shape[-1]), weight, bias)
+        output = output.view(*inputs.shape[:-1], len(weight))
+        return output.detach()  # It is a view, which autograd would not let change in place.
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -35,7 +35,7 @@ def main(argv: list[str]) -> None:
 
 def _list(found: list[RunDirectory], queued: Collection[Path]) -> None:
     """A line for each run, then the causes of failures and a tally."""
-    lines, causes, states = [("run", "state", *_LISTED)], [], []
+    lines, causes, states = [["run", "state", *_LISTED]], [], []
     for run in found:
         try:
             state = runs.state(run, queued)
@@ -43,7 +43,7 @@ def _list(found: list[RunDirectory], queued: Collection[Path]) -> None:
         except RelitError as error:  # One damaged run must not hide the others.
             state, facts = "unreadable", {"cause": str(error)}
         states.append(state)
-        lines.append((str(run.root), state, *(facts.get(name, "") for name in _LISTED)))
+        lines.append([str(run.root), state, *(facts.get(name, "") for name in _LISTED)])
         if "cause" in facts:
             causes.append(in_terminal(f"{run.root}: {facts['cause']}"))
     tally = ", ".join(f"{count} {state}" for state, count in Counter(states).items())

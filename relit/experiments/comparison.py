@@ -134,7 +134,7 @@ class Comparison:
             return name, _text([chosen, splits])
 
         contests = _grouped([row for row in self.rows if row.finished], contest)
-        marked = {}
+        marked: dict[str, None] = {}
         for rivals in contests:
             if (name := contest(rivals[0])[0]) is None or len(rivals) < 2:
                 continue

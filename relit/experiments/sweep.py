@@ -109,11 +109,11 @@ class Sweep:
                 point.assign(request)
             if point in due and (cause := failure.cause(point.run)):
                 log.warning(f"{point.root} failed before, and is tried again: {cause}")
-        for (is_busy, changes), count in notes.items():
+        for (is_busy, changed), count in notes.items():
             if is_busy:
-                log.warning(f"left as queued or running, although {changes}: {_runs(count)}")
+                log.warning(f"left as queued or running, although {changed}: {_runs(count)}")
             else:
-                log.info(f"in {_runs(count)}, {changes}")
+                log.info(f"in {_runs(count)}, {changed}")
         return due
 
     def _reserve(self, point: Point, stack: ExitStack) -> bool:

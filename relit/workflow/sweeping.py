@@ -149,14 +149,11 @@ def _requests(
         _refuse_unfit_options(flat)
     if seeds and any("data.seed" in flat and "data.split_seed" not in flat for flat in flats):
         log.warning("the DataModule has no split_seed; if its seed decides a split, that changes")
-    # Each setting gets its first seed before any gets a second, so that a table comes early.
-    requests = [
-        Request(setting, config["seed_everything"], config)
-        if seed is None
-        else Request(setting, seed, _seeded(config, seed))
-        for seed in seeds or [None]
-        for setting, config in zip(settings, configs, strict=True)
-    ]
+    pairs = list(zip(settings, configs, strict=True))
+    if seeds is None:
+        requests = [Request(one, config["seed_everything"], config) for one, config in pairs]
+    else:  # Each setting gets its first seed before any gets a second, so that a table comes early.
+        requests = [Request(one, s, _seeded(config, s)) for s in seeds for one, config in pairs]
     refuse_repeats(requests)
     return roots[0], requests, start_over
 

@@ -138,6 +138,28 @@ def test_only_seeds_of_one_setting_are_averaged(table):
     assert [row["run"] for row in table("a", "copy")] == ["a", "copy"]
 
 
+def test_old_results_and_the_run_that_a_sweep_lies_in_are_left_out(table, caplog):
+    write_run("s", {"eval_f1": 9})
+    Path("s/.relit-sweep").mkdir()
+    write_run("s/seed=0", {"eval_f1": 1})
+    write_run("s/seed=1", {"eval_f1": 5, "train_steps": 1}, seed=1)  # It has since saved step 2.
+    [row] = table("s")
+    assert (row["eval_f1_mean"], row["all_runs"]) == ("1.0", "2")
+    assert "give s/config.yaml for it" in caplog.text
+    assert table("s/config.yaml")[0]["eval_f1_mean"] == "9.0"
+
+
+def test_a_narrow_terminal_gets_the_metrics_in_several_tables(capsys, monkeypatch):
+    for lr in (1, 2):
+        write_run(f"s/{lr}", {f"eval_score{n}": 10.5 + n for n in range(6)}, model={"lr": lr})
+    monkeypatch.setenv("COLUMNS", "60")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    compare.main(["s"])
+    text = capsys.readouterr().out
+    assert text.count("model.lr") == 2 and max(map(len, text.splitlines())) <= 60
+    assert all(text.count(f"{10 + n}.50") == 2 for n in range(6))
+
+
 def test_runs_from_python_and_from_the_first_release(table):
     for lr, seed in ((0.05, 0), (0.05, 1), (0.0, 0)):
         seed_everything(seed, verbose=False)

@@ -14,6 +14,7 @@ from relit.datamodules import CausalLMDataModule, Seq2SeqDataModule
 from relit.lit_modules import CausalLMModule, Seq2SeqModule
 from relit.metrics import ChrF
 from relit.models.packing import token_losses
+from relit.models.packing.decoders import UnpaddedDecoder
 from relit.run.store.tensors import is_sharded, local
 from relit.runtime import ranks
 from relit.strategies import ShardedStrategy
@@ -44,6 +45,13 @@ def causal(folder, network="llama", train=TEXTS, data=(), **options):
     source = str(folder / network) if isinstance(network, str) else network
     module = CausalLMModule(source, tokenizer=tiny_causal.tokenizer(), **SGD | options)
     return module, partial(CausalLMDataModule, train, val=TEXTS[:5], **dict(data))
+
+
+def by_length(folder):
+    """As for a network that padding disturbs: it is called once for each length."""
+    module, data = causal(folder)
+    module._runner(UnpaddedDecoder).strategy = "equal"
+    return module, data
 
 
 def seq2seq(folder, kind, **options):
@@ -127,6 +135,7 @@ CASES = {
     "unpacked": _case(causal, packing=False),
     "cannot pack": _case(causal, network=LLAMA | {"model_type": "gemma2", "head_dim": 8}),
     "unequal calls": _case(causal, network=LLAMA | {"rope_parameters": _LONG_ROPE}),
+    "equal lengths": _case(by_length),
     "experts": _case(causal, network="mixtral"),
     "lora": _case(causal, **_LORA),
     "frozen": _case(causal, partial(FreezeBackbone, "model.layers", 0.3)),

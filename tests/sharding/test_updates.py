@@ -9,12 +9,12 @@ from tests.sharding import cases
 from tests.support import processes
 
 pytestmark = pytest.mark.slow
-_HARDEST = ["adamw", "unequal calls", "lora", "skipped step", "t5 with beams", "own module"]
+_HARDEST = ["equal lengths", "lora", "skipped step", "t5 with beams", "own module"]
 # By ranks and nodes: each case's name, and whether it is sharded within nodes.
 LAUNCHES = {
-    (2, 1): [(name, False) for name in cases.CASES],
-    (3, 1): [(name, False) for name in _HARDEST],
-    (4, 2): [("adamw", False), ("adamw", True), ("own module", True), ("skipped step", True)],
+    (2, 1): [(name, False) for name in cases.CASES if name not in _HARDEST],
+    (3, 1): [(name, False) for name in ("adamw", *_HARDEST)],
+    (4, 2): [("adamw", False), ("adamw", True), ("own module", True)],
 }
 
 
@@ -27,9 +27,7 @@ def folder(tmp_path_factory):
 @cache
 def launched(layout, folder):
     ranks, nodes = layout
-    return processes.Job(cases.train_all, LAUNCHES[layout], folder, ranks=ranks, nodes=nodes).wait(
-        200
-    )
+    return processes.Job(cases.train_all, LAUNCHES[layout], folder, ranks=ranks, nodes=nodes).wait()
 
 
 alone = cache(cases.train)

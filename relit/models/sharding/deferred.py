@@ -5,6 +5,7 @@ from its file. Either gives the very values that it would have had otherwise. An
 cannot be remembered makes the weight an ordinary one, which costs memory but is never wrong.
 """
 
+import mmap
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 _ALL = slice(None)
+_LEAST_MAPPED_BYTES = 2**18
 _ONE_THREAD = "HF_DEACTIVATE_ASYNC_LOAD"
 _OVERWRITING = (aten.normal_, aten.uniform_, aten.fill_, aten.zero_)
 _is_deferring = ContextVar("is_deferring", default=False)
@@ -176,6 +178,10 @@ def _changed_in_place(op: Any, args: Any, kwargs: Any) -> Tensor | None:
 
 
 def _empty(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """A large one is mapped. On the heap, small objects would keep each from being given back."""
+    if (size := shape.numel() * dtype.itemsize) >= _LEAST_MAPPED_BYTES:
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        return torch.frombuffer(memory, dtype=dtype).view(shape)
     return aten.empty.memory_format(shape, dtype=dtype, device=torch.device("cpu"))
 
 

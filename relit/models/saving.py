@@ -65,7 +65,7 @@ def save_pretrained(network: Any, folder: Path) -> None:
 
 
 def _save_in_pieces(network: Any, state: dict[str, Tensor], folder: Path) -> None:
-    written = []
+    written: list[Path] = []
     for names in _pieces(state):
         network.save_pretrained(folder, state_dict=_read(state, names))
         # transformers would take a file with its final name for an earlier export's, and delete it.
@@ -74,7 +74,8 @@ def _save_in_pieces(network: Any, state: dict[str, Tensor], folder: Path) -> Non
     if len(written) == 1:
         written[0].rename(folder / WEIGHTS_FILE)
         return
-    files, size = {}, 0
+    files: dict[str, str] = {}
+    size = 0
     for number, path in enumerate(written, 1):
         final = path.rename(folder / f"model-{number:05}-of-{len(written):05}.safetensors")
         size += final.stat().st_size

@@ -46,6 +46,9 @@ def refuse_unshardable(trainer: Trainer, module: LightningModule, precision: Any
         )
     if trainer.state.fn not in ("fit", None):
         return
+    for saver in trainer.checkpoint_callbacks:
+        if "://" in str(folder := getattr(saver, "dirpath", "")):
+            raise RelitError(f"a sharded checkpoint needs a local or mounted folder, not {folder}")
     if not module.automatic_optimization:
         raise RelitError("ShardedStrategy needs automatic optimisation; use DDP for this module")
     callbacks = trainer.callbacks  # type: ignore[attr-defined]

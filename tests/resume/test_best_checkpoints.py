@@ -10,6 +10,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 import relit
 from relit import RelitError
 from relit.callbacks import LRSchedule, Requeue
+from relit.callbacks.resume.best_checkpoints import SupersededFiles
 from relit.datamodules import BaseDataModule, CausalLMDataModule
 from relit.metrics.directions import best_mode
 from relit.run import checkpoints
@@ -79,12 +80,15 @@ def test_the_best_that_a_resume_checkpoint_names_outlives_its_successors(tmp_pat
 
 
 def test_a_kill_just_after_a_save_leaves_no_superseded_best_behind(tmp_path, monkeypatch):
-    def killed(folder, *arguments):
-        if checkpoints.resume_path(folder, 6).exists():
+    release = SupersededFiles.release
+
+    def killed(*arguments):
+        if checkpoints.resume_path(tmp_path / "checkpoints", 6).exists():
             raise SystemExit
+        release(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr("relit.callbacks.resume.checkpoint_files.prune", killed)
+        patch.setattr(SupersededFiles, "release", killed)
         fit(tmp_path, [3, 2, 4, 4], save_every=3)
     assert bests(tmp_path) == ["best-step=2.ckpt", "best-step=4.ckpt"]
     fit(tmp_path, [3, 2, 4, 4], save_every=3)

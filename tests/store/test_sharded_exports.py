@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 from lightning import Callback
+from lightning.pytorch.callbacks import ModelCheckpoint
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -17,8 +18,9 @@ from relit.lit_modules import CausalLMModule
 from relit.models import saving
 from relit.models.pixel.vit_mae import export_vit_mae
 from relit.models.sharding import stand_in
-from relit.models.sharding.deferred import computed
+from relit.models.sharding.deferred import computed, deferring, values_of
 from relit.run.export import export, export_adapter, exports_adapter
+from relit.strategies.refusals import refuse_unshardable
 from relit.workflow import exporting
 from tests.store import runs
 from tests.support import processes, tiny_causal, tiny_lora, tiny_pixels
@@ -160,3 +162,21 @@ def test_a_vit_mae_is_converted_a_piece_at_a_time(tmp_path):
     assert_same_weights(tmp_path / "plain", tmp_path / "lazy")
     assert len(list(tmp_path.glob("lazy/*.safetensors"))) > 1
     assert held.now < sum(weight.nbytes for weight in network.parameters()) / 2
+
+
+def test_a_large_deferred_matrix_gets_the_values_that_it_would_have_had():
+    def build():
+        torch.manual_seed(0)
+        return [torch.nn.Linear(300, 301).weight for _ in range(2)]
+
+    with deferring():
+        weights = build()
+    torch.testing.assert_close([values_of(one) for one in weights], build(), rtol=0, atol=0)
+
+
+def test_an_address_for_sharded_checkpoints_is_refused_before_training(tmp_path):
+    saver = ModelCheckpoint("memory://checkpoints")
+    trainer = runs.trainer_for(tmp_path, saver, enable_checkpointing=True)
+    trainer.state.fn = "fit"
+    with pytest.raises(relit.RelitError, match="needs a local or mounted folder, not memory://"):
+        refuse_unshardable(trainer, Own(), "32-true")

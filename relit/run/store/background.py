@@ -94,7 +94,7 @@ class Background:
     def close(self) -> None:
         """End a pending save at its next write. The next start sweeps away what it leaves."""
         self._cancelled.set()
-        wait(filter(None, (self.pending and self._outcome, self._chore)))
+        wait(filter(None, (self._outcome if self.pending else None, self._chore)))
         self._cancelled.clear()
         self.pending = self._chore = None
         self._buffer.release()

@@ -274,3 +274,22 @@ def test_attention_to_another_row_equals_a_plain_loop_to_the_second_derivative(b
         atol=1e-4,
         rtol=1e-4,
     )
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_attention_with_dropout_keeps_torchs_draws_in_bf16(autocast):
+    torch.manual_seed(0)
+    inputs = [torch.randn(70, 2, 8).bfloat16().requires_grad_() for _ in range(3)]
+    layout = PackedLayout([70], torch.device("cpu"))
+    with torch.autocast("cpu", enabled=autocast):
+        torch.manual_seed(1)
+        found = packed_attention(*inputs, PackedMask(layout, layout), causal=True, dropout=0.25)
+        torch.manual_seed(1)
+        by_head = [x.transpose(0, 1)[None] for x in inputs]
+        expected = F.scaled_dot_product_attention(*by_head, dropout_p=0.25, is_causal=True)
+    torch.testing.assert_close(
+        with_gradients(found, *inputs),
+        with_gradients(expected[0].transpose(0, 1), *inputs),
+        atol=0.01,
+        rtol=0.02,
+    )

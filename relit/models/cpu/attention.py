@@ -19,18 +19,23 @@ def attend_with_dropout(
     lengths: tuple[Sequence[int], Sequence[int]],
     share: float,
     scale: float | None,
+    dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """Attend within examples: [tokens, heads, width] in and out, in float32.
+    """Attend within examples: [tokens, heads, width] in and out, with a result of `dtype`.
 
     Keys and values may have fewer heads than queries. `added` goes to every example's scores:
     [1, heads or 1, longest query, longest key]. `lengths` holds those of the queries and the keys.
-    Dropout's `share` is above 0 and below 1.
+    Dropout's `share` is above 0 and below 1. As in torch, the arithmetic is always in float32.
     """
     if (repeats := query.shape[1] // key.shape[1]) > 1:
         key, value = (x.repeat_interleave(repeats, dim=1) for x in (key, value))
     scale = query.shape[2] ** -0.5 if scale is None else scale
-    added = None if added is None else added.squeeze(0)
-    return _Attention.apply(query, key, value, added, lengths, share, scale)
+    added = None if added is None else added.squeeze(0).float()
+    # Runs in 16 bits have always had torch's draws, and a seed must keep giving the same run.
+    settings = lengths, share, scale, dtype == torch.float32
+    with torch.autocast("cpu", enabled=False):
+        output = _Attention.apply(query.float(), key.float(), value.float(), added, *settings)
+    return output.to(dtype)
 
 
 class _Attention(torch.autograd.Function):
@@ -46,11 +51,12 @@ class _Attention(torch.autograd.Function):
         lengths: tuple[Sequence[int], Sequence[int]],
         share: float,
         scale: float,
+        in_bulk: bool,
     ) -> Tensor:
         outputs, saved = [], []
         for q, k, v in _examples(lengths, [query], [key, value]):
             weights = _weights(q, k, added, scale)
-            kept = dropout_mask(weights.shape, share)
+            kept = dropout_mask(weights.shape, share, in_bulk)
             outputs.append(torch.bmm(_dropped(weights, kept, share), v))
             saved += [weights, kept]
         output = _joined(outputs, 1)
@@ -82,7 +88,7 @@ class _Attention(torch.autograd.Function):
                 corner = added_grad[:, : q.shape[1], : k.shape[1]]
                 corner += scores_grad.sum_to_size(corner.shape)
         grads = _joined(query_grads, scale), _joined(key_grads, scale), _joined(value_grads, 1)
-        return *grads, added_grad, None, None, None
+        return *grads, added_grad, None, None, None, None
 
 
 def _examples(

@@ -61,9 +61,9 @@ def dropout(inputs: Tensor, share: float) -> Tensor:
     return nn.functional.dropout(inputs, share)
 
 
-def dropout_mask(shape: torch.Size, share: float) -> Tensor:
-    """Bytes that are 1 where dropout keeps an element."""
-    if (count := shape.numel()) < _MIN_DROPOUT_ELEMENTS:
+def dropout_mask(shape: torch.Size, share: float, in_bulk: bool = True) -> Tensor:
+    """Bytes that are 1 where dropout keeps an element. Unless `in_bulk`, the draws are torch's."""
+    if (count := shape.numel()) < _MIN_DROPOUT_ELEMENTS or not in_bulk:
         return torch.empty(shape, dtype=torch.uint8, device="cpu").bernoulli_(1 - share)
     # Seeded from torch's generator, which is the one that resuming and checkpointing restore.
     source = np.random.SFC64(int(torch.randint(2**62, ())))

@@ -184,10 +184,11 @@ def _attend_in_turn(
     dropout: float,
     scale: float | None,
 ) -> Tensor:
-    if 0 < dropout < 1 and kernels.is_plain(query) and compute_dtype(query) == torch.float32:
+    if 0 < dropout < 1 and kernels.is_plain(query) and query.dtype != torch.float64:
         added = mask.for_each_example(causal, bias)
         lengths = mask.queries.lengths, mask.keys.lengths
-        return attend_with_dropout(query, key, value, added, lengths, dropout, scale)
+        dtype = compute_dtype(query)
+        return attend_with_dropout(query, key, value, added, lengths, dropout, scale, dtype)
     pattern = mask.allowed
     if bias is not None:
         pattern, causal = mask.for_each_example(causal, bias), False

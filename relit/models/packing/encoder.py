@@ -13,7 +13,7 @@ from relit.models.sharding import lockstep
 from relit.runtime.errors import RelitError
 
 # Without gradients, a longer row is no faster on a CPU, and its activations take more memory.
-_CPU_EVALUATION_TOKENS = 1024
+_CPU_EVALUATION_TOKENS = 640
 
 
 class UnpaddedEncoder(Unpadded):

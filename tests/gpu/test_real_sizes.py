@@ -11,6 +11,7 @@ from lightning import Trainer, seed_everything
 
 import relit
 from relit.callbacks.resume import preemption
+from relit.strategies import ShardedStrategy
 from tests.gpu.watching import FirstStep, UnloggedStep, gradients_of, relative_error
 from tests.gpu.workloads import WORKLOADS
 from tests.support import card, processes
@@ -23,6 +24,12 @@ QUIET = dict.fromkeys(
 ONE_CARD = {"accelerator": "cuda", "devices": 1}
 # Float32 sums in another order, through some dozens of layers.
 ROUNDING = 2e-3
+
+
+def trainer_options(options):
+    """Each trainer needs a strategy of its own."""
+    is_sharded = options.get("strategy") == "sharded"
+    return QUIET | options | ({"strategy": ShardedStrategy()} if is_sharded else {})
 
 
 def one_at_a_time(work, network, records, device, dtype=None):
@@ -44,7 +51,9 @@ def relits_gradient(work, network, records, folder, **options):
     first = FirstStep()
     module = work.module(network, optimizer=torch.optim.SGD)  # It has no state to hold.
     steps = {"max_steps": 1, "accumulate_grad_batches": 3, "logger": False}
-    trainer = Trainer(default_root_dir=folder, callbacks=[first], **steps | QUIET | options)
+    trainer = Trainer(
+        default_root_dir=folder, callbacks=[first], **steps | trainer_options(options)
+    )
     trainer.fit(module, work.data(records, batch_size=3))
     return first.gradients
 
@@ -115,7 +124,7 @@ def fit(work, folder, callbacks=(), **options):
         gradient_clip_val=1.0,
         log_every_n_steps=2,
         callbacks=list(callbacks),
-        **QUIET | options,
+        **trainer_options(options),
     )
     size = 8 if card.IS_REAL else 2
     train, val = work.records(4 * size * trainer.world_size - 1), work.records(3, seed=1)
@@ -144,8 +153,9 @@ def test_a_resumed_run_ends_on_the_same_bytes(name, on_card, tmp_path):
     check_same_bytes(tmp_path)
 
 
-def one_rank(name, folder, ranks):
-    layout = {"accelerator": "cuda" if card.IS_REAL else "cpu", "devices": ranks, "strategy": "ddp"}
+def one_rank(name, folder, ranks, strategy):
+    layout = {"accelerator": "cuda" if card.IS_REAL else "cpu", "devices": ranks}
+    layout["strategy"] = strategy
     work = WORKLOADS[name]()
     # The last micro-batch has one example, so all ranks but the first run a filler.
     records = work.records(6 * ranks + 1)
@@ -159,12 +169,13 @@ def one_rank(name, folder, ranks):
     return dist.get_backend(), relative_error(found, expected)
 
 
-def test_as_many_ranks_as_cards_keep_the_promises(tmp_path):
+@pytest.mark.parametrize(("name", "strategy"), [("bert-base-qa", "ddp"), ("llama-1b", "sharded")])
+def test_as_many_ranks_as_cards_keep_the_promises(name, strategy, tmp_path):
     """The pretend GPU has no collectives, so without a card two CPU ranks stand in, over Gloo."""
     ranks = torch.cuda.device_count() if card.IS_REAL else 2
     on_this_node = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
     job = processes.Job(
-        one_rank, "bert-base-qa", tmp_path, ranks, ranks=ranks, env=on_this_node, fresh=card.IS_REAL
+        one_rank, name, tmp_path, ranks, strategy, ranks=ranks, env=on_this_node, fresh=card.IS_REAL
     )
     # Soon enough that a hang leaves time for the benchmark.
     outcomes = job.wait(150) if card.IS_REAL else job.wait()

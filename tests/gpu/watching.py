@@ -5,6 +5,7 @@ import contextlib
 import torch
 from lightning import Callback
 
+from relit.run.store.tensors import is_sharded
 from tests.support import card
 
 
@@ -73,8 +74,9 @@ class UnloggedStep(Callback):
 
 
 def gradients_of(network):
-    weights = [(name, p) for name, p in network.named_parameters() if p.requires_grad]
-    return {name: p.grad if p.grad is None else p.grad.to("cpu", copy=True) for name, p in weights}
+    found = {name: p.grad for name, p in network.named_parameters() if p.requires_grad}
+    whole = {name: one.full_tensor() if is_sharded(one) else one for name, one in found.items()}
+    return {name: one if one is None else one.to("cpu", copy=True) for name, one in whole.items()}
 
 
 def relative_error(found, expected):

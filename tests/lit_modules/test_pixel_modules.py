@@ -222,6 +222,10 @@ def test_generated_answers_are_scored_against_the_true_labels(export, tmp_path):
     exported = PixelMAEModule(tmp_path / "model", task="generate")
     trainer(tmp_path).predict(exported, ScreenshotDataModule(predict=test))
     assert predictions(tmp_path, "predict") == [0, 1, 0, 1]
+    quick = PixelMAEModule(tmp_path / "model", task="generate", prediction_loss_only=True)
+    (scores,) = trainer(tmp_path).test(quick, data, verbose=False)
+    assert scores["test_loss"] == pytest.approx(results["test_loss"])
+    assert "test_accuracy" not in scores
 
 
 @pytest.mark.parametrize("count", [2, 4])

@@ -132,14 +132,16 @@ CASES = {
         generation={"max_new_tokens": 6, "do_sample": True},
         **_PROMPTS,
     ),
+    "loss only": _case(causal, prediction_loss_only=True, **_PROMPTS),
     "unpacked": _case(causal, packing=False),
     "cannot pack": _case(causal, network=LLAMA | {"model_type": "gemma2", "head_dim": 8}),
     "unequal calls": _case(causal, network=LLAMA | {"rope_parameters": _LONG_ROPE}),
     "equal lengths": _case(by_length),
     "experts": _case(causal, network="mixtral"),
     "lora": _case(causal, **_LORA),
-    "frozen": _case(causal, partial(FreezeBackbone, "model.layers", 0.3)),
-    "frozen embeddings": _case(causal, partial(FreezeEmbeddings, 0.3)),
+    "frozen": _case(
+        causal, partial(FreezeBackbone, "model.layers.1", 0.3), partial(FreezeEmbeddings, 0.6)
+    ),
     "skipped step": _case(causal, Requeue, SpoilsOneShard),
     "stream": _case(
         lambda folder: causal(folder, train=str(folder / "stream"), data={"streaming": True})

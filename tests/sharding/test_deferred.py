@@ -22,7 +22,7 @@ def in_memory(module):
         name
         for name, weight in module.named_parameters()
         if weight.dim() > 1
-        and (not isinstance(weight, Deferred) or isinstance(weight._values.source, torch.Tensor))
+        and (not isinstance(weight, Deferred) or isinstance(weight._shared.source, torch.Tensor))
     ]
 
 

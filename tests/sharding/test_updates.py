@@ -57,3 +57,10 @@ def test_sharded_ranks_train_as_one_process_does(layout, name, within_nodes, fol
     copies = layout[1] if within_nodes else 1
     assert sum(actual.held for actual in by_rank) == copies * expected.held
     assert max(actual.held for actual in by_rank) < 0.65 * expected.held
+
+
+def test_a_run_says_at_its_start_if_it_will_gather_the_whole_model(folder):
+    output = launched((2, 1), folder)[0].output
+    # Of these cases, only "from scratch, sampling" and "bart" generate.
+    assert output.count("each rank gathers the whole model") == 2
+    assert output.count("set the model's prediction_loss_only: true") == 2

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 _ALL = slice(None)
+_HOST = torch.device("cpu")
 _LEAST_MAPPED_BYTES = 2**18
 _ONE_THREAD = "HF_DEACTIVATE_ASYNC_LOAD"
 _OVERWRITING = (aten.normal_, aten.uniform_, aten.fill_, aten.zero_)
@@ -39,18 +40,18 @@ class _Values:
 class Deferred(Tensor):
     """A tensor on the host whose values are computed whenever they are read."""
 
-    _values: _Values
+    _shared: _Values
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls: Any, shape: torch.Size, dtype: torch.dtype, values: _Values) -> "Deferred":
-        tensor: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
-        tensor._values = values
+        tensor: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=_HOST)
+        tensor._shared = values
         return tensor
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
-        source = self._values.source
+        source = self._shared.source
         return source if isinstance(source, Tensor) else self.detach()
 
     @data.setter
@@ -58,7 +59,7 @@ class Deferred(Tensor):
         if not isinstance(new, Deferred):
             new = Deferred(new.shape, new.dtype, _Values(new.detach()))
         torch._C.TensorBase.data.__set__(self, new)  # type: ignore[attr-defined]
-        self._values = new._values
+        self._shared = new._shared
 
     def numpy(self, *, force: bool = False) -> Any:
         return self._kept().numpy(force=force)
@@ -73,15 +74,15 @@ class Deferred(Tensor):
         return f"Deferred({list(self.shape)}, {self.dtype})"
 
     def _kept(self) -> Tensor:
-        if not isinstance(self._values.source, Tensor):
-            self._values.source = values_of(self).clone()
-        return self._values.source
+        if not isinstance(self._shared.source, Tensor):
+            self._shared.source = values_of(self).clone()
+        return self._shared.source
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if op.overloadpacket in (aten.detach, aten.alias):
-            return Deferred(args[0].shape, args[0].dtype, args[0]._values)
+            return Deferred(args[0].shape, args[0].dtype, args[0]._shared)
         for remember in (_copied, _joined, _changed_in_place):
             if (result := remember(op, args, kwargs)) is not None:
                 return result
@@ -98,7 +99,7 @@ def values_of(tensor: Tensor, rows: slice = _ALL) -> Tensor:
     """Rows of any tensor, for reading only. A deferred one stays deferred."""
     if not isinstance(tensor, Deferred):
         return tensor.detach() if rows == _ALL else tensor.detach()[rows]
-    source = tensor._values.source
+    source = tensor._shared.source
     if isinstance(source, Tensor):
         return source if rows == _ALL else source[rows]
     return source(rows)
@@ -116,7 +117,7 @@ def mapped(tensor: Tensor, dtype: torch.dtype | None = None) -> Deferred:
 
 
 def _maker(tensor: Any) -> _Make | None:
-    source = tensor._values.source if isinstance(tensor, Deferred) else None
+    source = tensor._shared.source if isinstance(tensor, Deferred) else None
     return None if isinstance(source, Tensor) else source
 
 
@@ -136,7 +137,7 @@ def _joined(op: Any, args: Any, kwargs: Any) -> Tensor | None:
     if op not in (aten.stack.default, aten.cat.default):
         return None
     parts, *rest = args
-    makers = [make for part in parts if (make := _maker(part)) is not None]
+    makers = [*filter(None, map(_maker, parts))]
     if len(makers) < len(parts):
         return None
     outline = op([torch.empty_like(part, device="meta") for part in parts], *rest, **kwargs)
@@ -155,7 +156,7 @@ def _changed_in_place(op: Any, args: Any, kwargs: Any) -> Tensor | None:
     if op is aten.copy_.default and (given := rest[0]).shape == shape:
         if (make := _maker(given)) is None:
             return None
-        tensor._values.source = lambda rows: make(rows).to(dtype)
+        tensor._shared.source = lambda rows: make(rows).to(dtype)
         return tensor
     has_state = any(isinstance(x, Tensor | torch.Generator) for x in tree_leaves((rest, kwargs)))
     if has_state or torch.Tag.inplace_view in op.tags:
@@ -173,7 +174,7 @@ def _changed_in_place(op: Any, args: Any, kwargs: Any) -> Tensor | None:
                 torch.set_rng_state(randomness)
             return op(start, *rest, **kwargs)[rows]
 
-    tensor._values.source = replay
+    tensor._shared.source = replay
     return tensor
 
 

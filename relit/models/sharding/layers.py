@@ -25,7 +25,8 @@ def find_layers(module: nn.Module, names: Collection[str] | None) -> list[nn.Mod
             f"{owner} has no layer of the class {unknown[0]}; those with weights are "
             f"{', '.join(sorted(classes - {owner}))}"
         )
-    declared = {n for part in module.modules() for n in getattr(part, "_no_split_modules", 0) or ()}
+    lists = (getattr(part, "_no_split_modules", None) or () for part in module.modules())
+    declared = {name for listed in lists for name in listed}
 
     def is_layer(part: nn.Module) -> bool:
         name = _class_name(part)

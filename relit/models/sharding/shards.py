@@ -196,8 +196,8 @@ def _put(places: list[_Place], weight: Tensor) -> None:
         part._parameters[name] = weight
 
 
-def _gathered(weight: DTensor) -> Tensor:
-    whole: Any = weight.detach().full_tensor()
+def _gathered(weight: Any) -> Tensor:
+    whole = weight.detach().full_tensor()
     return whole.wait() if hasattr(whole, "wait") else whole
 
 

@@ -78,7 +78,7 @@ def slice_of(tensor: Tensor, dim: int, start: int, stop: int) -> Tensor:
 def identity(tensor: Tensor) -> Hashable:
     """The same for tied weights. An address would not do, as every empty slice has the same."""
     if isinstance(tensor, Deferred):
-        return id(tensor._values)
+        return id(tensor._shared)
     own = local(tensor)
     return own.untyped_storage(), own.storage_offset(), own.stride(), tensor.shape, tensor.dtype
 

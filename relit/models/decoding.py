@@ -7,7 +7,7 @@ stopping rules. `decode` replaces only its loop, as its `custom_generate`.
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -136,5 +136,5 @@ def _selected(value: Any, places: Tensor) -> Any:
     if isinstance(value, ModelOutput):
         return type(value)(**{name: _selected(part, places) for name, part in value.items()})
     if isinstance(value, cache_utils.Cache):
-        value.reorder_cache(places)
+        value.reorder_cache(cast("torch.LongTensor", places))
     return value

@@ -125,7 +125,7 @@ def generate(
             if most < 1:
                 continue
             lengths = {"max_new_tokens": most, "min_new_tokens": least or None}
-            call = merged | lengths | {"max_length": None, "min_length": None}
+            call: dict[str, Any] = merged | lengths | {"max_length": None, "min_length": None}
             scaling.reset(model)
             inputs = _inputs(model, [prompts[row] for row in rows], call["pad_token_id"])
             if encoded is not None:

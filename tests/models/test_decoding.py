@@ -140,6 +140,7 @@ def test_a_row_leaves_at_a_stop_string():
     assert texts == expected and rows[-1] < rows[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["t5", "llama"])
 def test_rows_leave_a_network_with_adapters(kind):
     model = network(kind)
@@ -148,6 +149,7 @@ def test_rows_leave_a_network_with_adapters(kind):
     assert_only_unfinished_rows_run(model.eval(), SAMPLING, encoded=encoded)
 
 
+@pytest.mark.slow
 def test_rows_leave_in_bfloat16():
     model = network("bart")
     with torch.autocast("cpu", torch.bfloat16):
@@ -179,6 +181,7 @@ def test_a_networks_own_generate_is_not_handed_another_loop():
     assert written(model, SAMPLING)[0] == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("packing", [True, False])
 @pytest.mark.parametrize("beams", [1, 3])
 def test_an_evaluation_encodes_each_source_once(packing, beams, tmp_path):

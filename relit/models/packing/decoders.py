@@ -139,7 +139,8 @@ class UnpaddedDecoder(_UnpaddedLanguageModel):
         if len(state_index) < len(hidden):
             hidden = hidden.index_select(0, state_index)
         targets, counts = input_ids.flatten()[target_index].long(), scored.sum(axis=1).tolist()
-        return ScoredTokens(hidden, targets, counts, self.head, self.router, *router_logits)
+        routed = router_logits[0] if router_logits else None
+        return ScoredTokens(hidden, targets, counts, self.head, self.router, routed)
 
     def _choose_strategy(self, like: Sequence[PaddedRows]) -> Strategy:
         if self.router is not None:

@@ -67,7 +67,7 @@ class SteppingModule(AdaptedModule):
         trainer, most = self.trainer, gradient_clip_val
         is_stock = (
             most is not None
-            and most == trainer.gradient_clip_val > 0
+            and 0 < most == trainer.gradient_clip_val
             and gradient_clip_algorithm is trainer.gradient_clip_algorithm is None
             and type(trainer.precision_plugin) in (Precision, MixedPrecision)
             and type(self).clip_gradients is LightningModule.clip_gradients

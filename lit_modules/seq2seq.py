@@ -226,11 +226,20 @@ class Seq2SeqModule(LanguageModule):
             terms[f"{side}s_truncated_percent"] = Term(torch.tensor(100 * sum(flags)), len(flags))
         if batch.get("filler") or not self._generates(split, batch):
             return Evaluated(terms)
+        if encoded and not self._scores_its_prompts(batch):
+            encoded = None
         outputs = self._write(batch, {}, encoded)
         if split != "predict":
             for output, references in zip(outputs, batch["references"], strict=True):
                 output["references"] = list(references)
         return Evaluated(terms, outputs)
+
+    def _scores_its_prompts(self, batch: Seq2SeqBatch) -> bool:
+        """A subclass, or its data's, may give the loss other sources, such as noisy ones."""
+        if type(self).forward is not Seq2SeqModule.forward or "lengths" not in batch:
+            return False
+        rows = zip(batch["input_ids"].tolist(), batch["lengths"], strict=True)
+        return [ids[:length] for ids, length in rows] == [*map(list, batch["prompts"])]
 
     def _generates(self, split: str, batch: Seq2SeqBatch | None) -> bool:
         has_prompts = batch is None or "prompts" in batch

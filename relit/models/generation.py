@@ -105,8 +105,6 @@ def generate(
     if not all(len(prompt) for prompt in prompts):
         raise RelitError("cannot generate from a prompt with no tokens")
     seeds = range(len(prompts)) if seeds is None else seeds
-    if encoded and [one["last_hidden_state"].shape[1] for one in encoded] != [*map(len, prompts)]:
-        encoded = None  # A subclass has given the loss other sources than these.
     merged = merged_settings(model, checked_settings(settings), defaults or {}, tokenizer)
     alone = any(merged.get(name) for name in _UNBATCHED)
     may_pad = _may_pad(model, merged)

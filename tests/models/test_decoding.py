@@ -12,6 +12,7 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
+    DataCollatorForSeq2Seq,
     PreTrainedTokenizerFast,
 )
 
@@ -207,3 +208,28 @@ def test_an_evaluation_encodes_each_source_once(packing, beams, tmp_path):
         ids = tiny_seq2seq.alone(model.eval(), tokenizer(line["source"]).input_ids, settings)
         assert line["prediction"] == tokenizer.decode(ids, skip_special_tokens=True)
     assert len({line["prediction"] for line in lines}) > 2
+
+
+def with_noise(ids):
+    return ids.index_fill(1, torch.tensor([1, 2]), 7)
+
+
+class NoisyModule(Seq2SeqModule):
+    def forward(self, batch):
+        return super().forward(batch | {"input_ids": with_noise(batch["input_ids"])})
+
+
+def test_noise_that_is_meant_for_the_loss_changes_no_text(tmp_path):
+    model, tokenizer = tiny_seq2seq.network("bart"), tiny_seq2seq.tokenizer("bart")
+
+    def noisy_collator(rows):
+        batch = DataCollatorForSeq2Seq(tokenizer)(rows)
+        return {**batch, "input_ids": with_noise(batch["input_ids"])}
+
+    def texts(kind, collator=None):
+        module = kind(model, tokenizer=tokenizer, generation={"max_new_tokens": 6}, scorers=())
+        data = Seq2SeqDataModule(test=tiny_seq2seq.pairs(9), batch_size=9, collator=collator)
+        quiet_trainer(default_root_dir=tmp_path).test(module, data, verbose=False)
+        return (tmp_path / "test/predictions.jsonl").read_text()
+
+    assert texts(NoisyModule) == texts(Seq2SeqModule, noisy_collator) == texts(Seq2SeqModule)

@@ -12,7 +12,7 @@ from ..pipeline.costs import row_sizes
 from ..sources.faults import BadRecord
 from ..sources.transfer import fetched
 from .shard_cache import ShardCache
-from .shard_formats import Format, RowReader, changed
+from .shard_formats import FAULT, Format, RowReader, changed
 
 # Raise it whenever a shard's count or unpacked form changes.
 VERSION = 2
@@ -65,7 +65,10 @@ class StoredShard:
         table = cache.open(self.key, self._unpack, self.rows, self.size, ahead)
         if table is None:
             return None
-        return OpenShard(self.format.reader(self.path, table), LazySizes(partial(row_sizes, table)))
+        # A bad record's cause may name a file, and files may move between restarts.
+        content = table.drop_columns(FAULT) if FAULT in table.column_names else table
+        sizes = LazySizes(partial(row_sizes, content))
+        return OpenShard(self.format.reader(self.path, table), sizes)
 
     def _unpack(self, scratch: Path) -> Iterator[pa.RecordBatch]:
         copies = {

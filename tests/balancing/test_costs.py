@@ -14,11 +14,12 @@ import pyarrow as pa
 import pytest
 
 from relit import RelitError
-from relit.datamodules import CausalLMDataModule, TaskDataModule
+from relit.datamodules import CausalLMDataModule, Seq2SeqDataModule, TaskDataModule
 from relit.datamodules.pipeline.costs import example_costs, row_sizes
 from relit.datamodules.streaming import shard_formats
 from relit.lit_modules import CausalLMModule
 from tests.support import tiny_causal as tiny
+from tests.support import tiny_seq2seq
 from tests.support.streams import following, on_ranks, stream, write, write_mds
 from tests.support.toy_module import Toy
 
@@ -154,6 +155,21 @@ def test_files_that_are_one_record_each_go_by_their_sizes(tmp_path):
         for module in (tiny.module(), None)
     )
     assert plain < 0.85 < 0.96 < ours
+
+
+def test_moving_a_stream_with_bad_records_moves_no_example(tmp_path):
+    def dealt(folder):
+        folder.mkdir()
+        files = {side: folder / side for side in ("source", "target")}
+        lines = [one["text"].encode() for one in records(64)]
+        files["source"].write_bytes(b"\n".join(lines))
+        lines[5::7] = [b"\xff"] * len(lines[5::7])  # The cause of this fault names the file.
+        files["target"].write_bytes(b"\n".join(lines))
+        options = {"tokenizer": tiny_seq2seq.tokenizer("bart"), "bad_records": "skip"}
+        data = stream(files, tmp_path, Seq2SeqDataModule, **options)
+        return [[batch["index"] for batch in batches] for batches in epoch(data, tiny.module())]
+
+    assert dealt(tmp_path / "here") == dealt(tmp_path / ("far" * 60))
 
 
 def test_a_rank_parses_only_its_own_records_and_unpacks_no_shard_twice(tmp_path, monkeypatch):

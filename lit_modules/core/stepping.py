@@ -49,7 +49,7 @@ class SteppingModule(AdaptedModule):
         """Lightning drops the last step's gradients only after forward, at the peak of memory."""
         trainer = self.trainer
         if self._frees_gradients is None:
-            self._frees_gradients = self.automatic_optimization and not self._awaits_zero_grad()
+            self._frees_gradients = self.automatic_optimization and not self._awaits_gradients()
         if self._frees_gradients and batch_idx % trainer.accumulate_grad_batches == 0:
             for optimizer in trainer.optimizers:
                 for group in optimizer.param_groups:
@@ -80,12 +80,14 @@ class SteppingModule(AdaptedModule):
             norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
             torch._foreach_mul_(gradients, (most / (norm + 1e-6)).clamp(max=1.0))
 
-    def _awaits_zero_grad(self) -> bool:
-        """Whether anyone reads the gradients at Lightning's moment, or clears them differently."""
+    def _awaits_gradients(self) -> bool:
+        """Whether a user's code may read the last step's gradients, or clears them differently."""
+        early = (self.on_train_batch_start, self.training_step)
         hooks = ("on_before_zero_grad", "optimizer_zero_grad")
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
         return (
-            any(is_overridden(hook, self, LightningModule) for hook in hooks)
+            not all(hook.__module__.startswith("relit.") for hook in early)
+            or any(is_overridden(hook, self, LightningModule) for hook in hooks)
             or any(is_overridden(hooks[0], callback, Callback) for callback in callbacks)
             or any(type(o).zero_grad is not Optimizer.zero_grad for o in self.trainer.optimizers)
         )

@@ -45,6 +45,18 @@ def test_forward_runs_without_the_last_steps_gradients_unless_they_are_awaited(
     assert module.seen == [False, True, kept, True]
 
 
+@pytest.mark.parametrize("hook", ["on_train_batch_start", "training_step"])
+def test_a_users_own_step_can_read_the_last_steps_gradients(hook):
+    def own(module, batch, batch_idx):
+        result = getattr(QAModule, hook)(module, batch, batch_idx)
+        seen.append(has_gradients(module))
+        return result
+
+    seen, kind = [], type("Own", (QAModule,), {hook: own})
+    quiet_trainer(max_steps=2).fit(kind(network()), data(batch_size=2))
+    assert seen == [False, True]
+
+
 def test_a_batch_moves_as_lightning_would_move_it():
     one = torch.ones(1)
     batch = {"n": [1], "ids": one, "mixed": [1, one], "counts": {"a": 1}, "deep": {"b": [one]}}

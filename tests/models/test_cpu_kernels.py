@@ -276,6 +276,15 @@ def test_attention_to_another_row_equals_a_plain_loop_to_the_second_derivative(b
     )
 
 
+def test_attentions_gradients_keep_their_precision_in_a_backward_under_autocast():
+    inputs = [torch.randn(9, 2, 8, requires_grad=True) for _ in range(3)]
+    layout = PackedLayout([9], torch.device("cpu"))
+    total = packed_attention(*inputs, PackedMask(layout, layout), causal=True, dropout=0.25).sum()
+    expected = torch.autograd.grad(total, inputs, retain_graph=True)
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(torch.autograd.grad(total, inputs), expected)
+
+
 @pytest.mark.parametrize("autocast", [False, True])
 def test_attention_with_dropout_keeps_torchs_draws_in_bf16(autocast):
     torch.manual_seed(0)

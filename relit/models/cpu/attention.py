@@ -65,6 +65,7 @@ class _Attention(torch.autograd.Function):
         return output
 
     @staticmethod
+    @torch.autocast("cpu", enabled=False)  # `manual_backward` runs inside the step's autocast.
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, added, output, *saved = ctx.saved_tensors
         lengths, share, scale = ctx.settings

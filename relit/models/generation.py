@@ -35,6 +35,8 @@ _INHERITED_MAX_LENGTH = 20
 _CALL_ONLY = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
 LENGTHS = (("max_length", "max_new_tokens"), ("min_length", "min_new_tokens"))
 _FIXED = {"num_return_sequences": 1, "return_dict_in_generate": False}
+# transformers cannot take None for these, so they are turned off by a value.
+_NEUTRAL = {"num_beams": 1, "length_penalty": 1.0}
 # With these, transformers would take padding for text. By the value that turns each off:
 _READ_THE_SOURCE = {"encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1.0}
 _READ_THE_PROMPT = _READ_THE_SOURCE | {"no_repeat_ngram_size": 0}
@@ -163,7 +165,8 @@ def merged_settings(
         merged = overridden(merged, layer)
     if merged.get("pad_token_id") is None or merged["pad_token_id"] < 0:
         merged["pad_token_id"] = (_as_list(merged["eos_token_id"]) or [0])[0]
-    return merged | _FIXED
+    off = {name: value for name, value in _NEUTRAL.items() if merged.get(name, value) is None}
+    return merged | off | _FIXED
 
 
 def _new_tokens(model: Any, settings: Mapping[str, Any], prompt_length: int) -> tuple[int, int]:

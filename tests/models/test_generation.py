@@ -34,6 +34,13 @@ def test_a_batch_gives_each_prompt_what_it_gets_alone(kind, settings):
     assert all(module.training for module in model.modules())
 
 
+@pytest.mark.parametrize(("name", "off"), [("num_beams", 1), ("length_penalty", 1.0)])
+def test_none_turns_off_a_models_setting_for_beams(name, off):
+    model = network("t5")
+    model.generation_config.update(num_beams=3, length_penalty=2.0, max_new_tokens=8)
+    assert generate(model, PROMPTS, {name: None}) == generate(model, PROMPTS, {name: off})
+
+
 @pytest.mark.parametrize("kind", ["gpt2", "t5"])
 @pytest.mark.parametrize("beams", [1, 2])
 def test_sampling_depends_on_each_prompts_seed_only(kind, beams):

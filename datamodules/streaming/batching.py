@@ -57,9 +57,9 @@ class StreamBatcher(StepBatcher):
         return batches
 
     def _examples(self, epoch: int, positions: list[int], report: Report) -> list[Example]:
-        task = self._task
+        task, ahead = self._task, self._read_ahead
         records = [
-            self._read_ahead.pop(at, None) or self._reader.record(epoch, at) for at in positions
+            ahead.pop(at) if at in ahead else self._reader.record(epoch, at) for at in positions
         ]
         if task.parse is None:
             outcomes: Iterator[Any] = (record for _, record in records)

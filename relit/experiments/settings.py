@@ -1,5 +1,6 @@
 """A run's options as one flat mapping, with the names that the command line gives them."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,19 @@ import yaml
 from relit.runtime.errors import RelitError
 
 _SECTIONS = ("trainer", "model", "data")
+
+
+class _Dumper(yaml.SafeDumper):
+    """It also quotes a text such as 1e3, which the parser reads as a number and PyYAML does not."""
+
+
+_Dumper.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9][0-9_.]*[eE][-+]?[0-9]+$"), "-+0123456789"
+)
+
+
+def as_yaml(config: Any) -> str:
+    return yaml.dump(config, Dumper=_Dumper, allow_unicode=True, sort_keys=False)
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -55,7 +69,8 @@ def _is_object(value: Any) -> bool:
 
 
 def _arguments(given: Mapping[str, Any]) -> dict[str, Any]:
-    return {**(given.get("init_args") or {}), **(given.get("dict_kwargs") or {})}
+    """Nothing fills in the defaults of `dict_kwargs`, so there a missing entry is a difference."""
+    return {**(given.get("init_args") or {}), "dict_kwargs": given.get("dict_kwargs") or {}}
 
 
 def _class_name(given: Mapping[str, Any]) -> str:

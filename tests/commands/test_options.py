@@ -157,6 +157,19 @@ def test_quoted_labels_stay_text(kind, in_file, tmp_path):
     assert repr({name: parsed[name] for name in given}) == repr(given)
 
 
+def test_quoted_text_survives_free_form_mappings_and_the_saved_config(tmp_path):
+    texts = ["###", "Q: A", "- ", "no", "01", "1e3", "1.5E3", "null", "é"]
+    given = {"classes": texts, "rendering": {f"key{n}": text for n, text in enumerate(texts)}}
+    data = {"class_path": "ScreenshotDataModule", "init_args": given}
+    (tmp_path / "a.yaml").write_text(json.dumps({"data": data}))
+    start = ["fit", f"--model={Regressor.__module__}.Regressor", f"--config={tmp_path}/a.yaml"]
+    cli = ParsingCLI([*start, "--data.rendering.size=4", "--data.rendering.bold=true"])
+    given["rendering"] |= {"size": 4, "bold": True}
+    (tmp_path / "a.yaml").write_text(cli._parser("fit").dump(cli.config.fit), encoding="utf-8")
+    for parsed in (cli.config.fit.data.init_args, ParsingCLI(start).config.fit.data.init_args):
+        assert repr({name: parsed[name] for name in given}) == repr(given)
+
+
 def fit(folder, **limits):
     trainer = quiet_trainer(default_root_dir=folder, **limits)
     return relit.fit(trainer, Regressor(), BaseDataModule(Noisy(7), Noisy(3), batch_size=2))

@@ -10,6 +10,9 @@ from relit.runtime.errors import RelitError
 
 from .help import short_help
 from .mistakes import with_nearest_option
+from .text import keep_strings_as_text
+
+keep_strings_as_text()
 
 
 class Parser(LightningArgumentParser):

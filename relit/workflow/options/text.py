@@ -1,0 +1,27 @@
+"""A config's quoted strings stay text, in free-form mappings and when it is written out again."""
+
+from typing import Any
+
+import jsonargparse
+from jsonargparse import _typehints
+
+from relit.experiments.settings import as_yaml
+
+_adapt = _typehints.adapt_typehints
+
+
+def keep_strings_as_text() -> None:
+    _typehints.adapt_typehints = _adapt_unless_text
+    jsonargparse.set_dumper("yaml", as_yaml)
+
+
+def _adapt_unless_text(value: Any, hint: Any, *args: Any, **kwargs: Any) -> Any:
+    """jsonargparse reads each string under `Any` as YAML, so '###' is null and 'Q: A' a mapping.
+
+    Only an option's whole value needs that, as the 4 of `--model.generation.num_beams=4` does.
+    """
+    given = kwargs.get("orig_val")
+    whole = given.val if isinstance(given, _typehints.NestedArg) else given
+    if hint is Any and isinstance(value, str) and value is not whole:
+        return value
+    return _adapt(value, hint, *args, **kwargs)

@@ -18,10 +18,11 @@ from relit.run import failure, versions
 from relit.run.directory import RunDirectory
 from relit.runtime import atomic
 from relit.runtime.errors import RelitError
-from relit.tasks.named_sets import set_names
+from relit.tasks.named_sets import prefix_of, set_names, split_of
 
 _SEEDS = ("seed_everything", "data.seed", "data.split_seed")
 _GLOBAL_BATCH = "global batch"
+_VAL_LIMIT = "trainer.limit_val_batches"
 _WATCHERS = ("Requeue", "ImageLogger", "GradNormLogger")
 # These say where or how a run was started. What the number of devices changes is the global batch.
 _INCIDENTAL = re.compile(
@@ -44,10 +45,13 @@ class Run:
     settings: dict[str, Any]
     seeds: dict[str, Any]
     results: dict[str, float]
+    file_signatures: dict[str, str | None]
 
     @classmethod
     def read(cls, run: RunDirectory, state: str) -> "Run":
-        settings = _settings(run)
+        described = atomic.read_json(run.finished_with) if run.finished_with.exists() else {}
+        versions.check_format(described, run.finished_with)
+        settings = _settings(run, described)
         seeds = {name: settings.pop(name, None) for name in _SEEDS}
         if not (settings.get("data.val_fraction") or settings.get("data.test_fraction")):
             seeds["data.split_seed"] = None
@@ -55,7 +59,7 @@ class Run:
             seeds["data.split_seed"] = seeds["data.seed"]
         stored = atomic.read_json(run.all_results) if state == "finished" else {}
         results = {name: math.nan if value is None else value for name, value in stored.items()}
-        return cls(run, state, settings, seeds, results)
+        return cls(run, state, settings, seeds, results, described.get("file_signatures", {}))
 
 
 @dataclass
@@ -125,7 +129,7 @@ class Comparison:
 
         def contest(row: Row) -> tuple[str | None, str]:
             name, settings = metric or _main_score(row), row.runs[0].settings
-            keys = [*per, "data.val", "data.val_fraction"]
+            keys = [*per, "data.val", "data.val_fraction", _VAL_LIMIT]
             keys += ["data.train"] * bool(settings.get("data.val_fraction"))
             keys += ["model"] * ("loss" in (name or ""))  # Each task has a loss of its own.
             sources = [key for key in keys if key in ("data.val", "data.train")]
@@ -159,9 +163,7 @@ class Comparison:
             self.notes.insert(0, "No best is marked, as no two rows share a validation score.")
 
 
-def _settings(run: RunDirectory) -> dict[str, Any]:
-    described = atomic.read_json(run.finished_with) if run.finished_with.exists() else {}
-    versions.check_format(described, run.finished_with)
+def _settings(run: RunDirectory, described: dict[str, Any]) -> dict[str, Any]:
     if config := next(filter(Path.exists, (run.config, Point(run.root).config)), None):
         settings = flattened(read_config(config)) | {"started from": "a config"}
         callbacks = settings.get("trainer.callbacks") or []
@@ -173,6 +175,8 @@ def _settings(run: RunDirectory) -> dict[str, Any]:
         settings = {}
     if batch := described.get("batches", {}).get(_GLOBAL_BATCH):
         settings[_GLOBAL_BATCH] = batch
+    if settings and settings.get(_VAL_LIMIT) in (None, 1):  # 1 is one batch, and 1.0 is all.
+        settings[_VAL_LIMIT] = "1 batch" if isinstance(settings.get(_VAL_LIMIT), int) else None
     return {key: value for key, value in settings.items() if not _INCIDENTAL.fullmatch(key)}
 
 
@@ -185,6 +189,7 @@ def _settings_from_python(described: dict[str, Any]) -> dict[str, Any]:
         settings["data.seed"], settings["data.split_seed"] = seeds
     if settings["trainer.max_time"] == -1:  # A config has null for it.
         settings["trainer.max_time"] = None
+    settings[_VAL_LIMIT] = described.get("evaluation_limits", {}).get("val")
     conditions = described.get("conditions", {})
     settings |= {name: conditions[name] for name in _CONDITIONS if name in conditions}
     return settings | {"load_best": described["load_best"], "started from": "Python"}
@@ -251,6 +256,11 @@ def _notes(rows: list[Row]) -> list[str]:
     notes = []
     if any(len(row.splits) > 1 for row in rows):
         notes.append("Some rows average over different held-out records; see data.split_seed.")
+    if touched := _touched_data([run for row in rows for run in row.finished]):
+        notes.append(
+            f"The files of {' and '.join(touched)} were changed or copied between runs, "
+            "which may therefore have read different data."
+        )
     unfinished = [run for row in rows for run in row.runs if run.state != "finished"]
     for group in _grouped(unfinished, lambda run: (run.state, failure.cause(run.directory))):
         state, cause = group[0].state, failure.cause(group[0].directory)
@@ -260,11 +270,26 @@ def _notes(rows: list[Row]) -> list[str]:
     return notes
 
 
+def _touched_data(finished: list[Run]) -> list[str]:
+    """The options under which runs name the same files, but found them in different states."""
+    seen: dict[tuple[str, str], set[str]] = defaultdict(set)
+    for run in finished:
+        for key, signature in run.file_signatures.items():
+            option = f"data.{split_of(key)}"
+            source = {k: v for k, v in run.settings.items() if _is_beneath(k, [option])}
+            if signature:
+                seen[f"data.{key}", _text(source)].add(signature)
+    return sorted({option for (option, _), signatures in seen.items() if len(signatures) > 1})
+
+
 def _main_score(row: Row) -> str | None:
     """With named validation sets, it is the first set's."""
     results = row.finished[0].results
-    prefixes = [f"eval_{name}_" for name in set_names(results)] or ["eval_"]
-    return next((name for s in _MAIN_SCORES if (name := prefixes[0] + s) in results), None)
+    prefix = prefix_of("eval", next(iter(set_names(results)), ""))
+    names = [name for score in _MAIN_SCORES if (name := f"{prefix}_{score}") in results]
+    if f"{prefix}_perplexity" in results:  # A language model's accuracy is only of next tokens.
+        names = [name for name in names if name != f"{prefix}_accuracy"]
+    return next(iter(names), None)
 
 
 def _is_beneath(key: str, sections: Iterable[str]) -> bool:

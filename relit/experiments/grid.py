@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from relit.runtime.credentials import without_credentials
 from relit.runtime.errors import RelitError
 
 _LONGEST_VALUE, _LONGEST_NAME = 40, 160
@@ -54,7 +55,7 @@ class Setting:
     def folder(self) -> str:
         """A name that is safe in a shell and in SLURM's patterns. Two settings may share it."""
         parts = []
-        for key, value in self.values.items():
+        for key, value in without_credentials(self.values).items():  # Loggers receive the name.
             short = Path(value).stem if key == "config" else value
             safe = re.sub(r"[^A-Za-z0-9.+-]+", "_", short)[-_LONGEST_VALUE:].strip("_")
             parts.append(f"{_plain_key(key)}={safe}")

@@ -40,11 +40,7 @@ class Submission:
         return not {"--wait", "-W"}.isdisjoint(self.options)
 
     def submit(
-        self,
-        root: Path,
-        points: Sequence[Point],
-        for_fit: list[str],
-        environment: Mapping[str, str],
+        self, root: Path, points: Sequence[Point], environment: Mapping[str, str]
     ) -> tuple[str, "subprocess.Popen[str]"]:
         """Returns the array's id, and sbatch's process, which under --wait lasts as long as it."""
         if shutil.which("sbatch") is None:
@@ -56,7 +52,7 @@ class Submission:
             f"--output={str(tasks).replace('%', '%%')}/%a/{LOG_FILE}",
             *("--requeue", "--open-mode=append", *self.options),
             *("--parsable", f"--array=0-{len(points) - 1}{limit}", str(self.script.absolute())),
-            *(f"{POINT_OPTION}{tasks}/${{SLURM_ARRAY_TASK_ID}}", *for_fit),
+            f"{POINT_OPTION}{tasks}/${{SLURM_ARRAY_TASK_ID}}",
         ]
         # The script must find this installation's `relit`, even if no environment is activated.
         path = f"{Path(sys.executable).parent}{os.pathsep}{environment.get('PATH', '')}"

@@ -10,11 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from relit.commands.console import one_line
 from relit.experiments.grid import Setting
-from relit.experiments.settings import flattened, read_config
+from relit.experiments.settings import as_yaml, flattened, read_config
 from relit.run import failure, versions
 from relit.run.directory import RunDirectory
 from relit.runtime import atomic
@@ -28,11 +26,15 @@ POINT_OPTION = "--sweep_point="
 
 @dataclass(frozen=True)
 class Request:
-    """A run that a sweep asks for. `config` is resolved, and complete but for the run directory."""
+    """A run that a sweep asks for. `config` is resolved, and complete but for the run directory.
+
+    `files` has a value for each split on this disk, which changes whenever its files may have.
+    """
 
     setting: Setting
     seed: int
     config: dict[str, Any]
+    files: dict[str, str]
 
     @property
     def label(self) -> str:
@@ -53,33 +55,49 @@ class Point:
     @property
     def is_done(self) -> bool:
         """A finished run is not enough, as it stays finished while it trains on to a new limit."""
-        return self.run.finished and self._done.exists() and self._done.read_text() == self.digest()
+        if self.run.outdated.exists() or not self.run.finished:
+            return False
+        return self._done.exists() and self._done.read_text() == self.digest()
 
     def digest(self) -> str:
         return _digest(read_config(self.config))
 
     def recorded(self, name: str) -> Any:
-        """`labels` are the grid's points that have led here, and `job` is the last SLURM job."""
+        """`labels` are the grid's points that have led here, and `job` is the last SLURM job.
+
+        `files` are those of the last request.
+        """
         record = atomic.read_json(self._record) if self._record.exists() else {}
         versions.check_format(record, self._record)
         return record.get(name)
 
     def record(self, **changes: Any) -> None:
-        record = {name: self.recorded(name) for name in ("labels", "job")} | changes
+        record = {name: self.recorded(name) for name in ("labels", "job", "files")} | changes
         versions.stamp(record)
         atomic.write_json(self._record, record)
 
     def changes_for(self, request: Request) -> list[str]:
-        if not self.config.exists() or self.digest() == _digest(request.config):
+        if not self.config.exists():
             return []
+        if self.digest() == _digest(request.config):
+            return [f"the files of data.{s} were changed or copied" for s in self._touched(request)]
         stored = _comparable(read_config(self.config))
         return versions.differences(stored, _comparable(request.config)) or ["its options changed"]
 
+    def _touched(self, request: Request) -> list[str]:
+        """Files that have gone are no change, so that a finished run stays finished."""
+        before = self.recorded("files") or {}
+        return [split for split, now in request.files.items() if before.get(split, now) != now]
+
     def assign(self, request: Request) -> None:
         trainer = request.config["trainer"] | {"default_root_dir": str(self.root)}
-        text = yaml.safe_dump(request.config | {"trainer": trainer}, sort_keys=False)
-        if not self.config.exists() or self.config.read_text() != text:
+        text = as_yaml(request.config | {"trainer": trainer})
+        if not self.config.exists() or self.config.read_text(encoding="utf-8") != text:
             atomic.write_text(self.config, text)
+        if self._touched(request):  # It stays unfinished until `relit fit` has read them.
+            self._done.unlink(missing_ok=True)
+        if not request.files.items() <= (before := self.recorded("files") or {}).items():
+            self.record(files=before | request.files)
 
     def forget_outcome(self) -> None:
         """Call it when the run is started or queued again."""
@@ -101,7 +119,8 @@ class Point:
 
     @property
     def arguments(self) -> list[str]:
-        return [f"--config={self.config}", f"--trainer.default_root_dir={self.root}"]
+        options = [f"--config={self.config}", f"--trainer.default_root_dir={self.root}"]
+        return options + ["--start_over"] * self.run.outdated.exists()
 
     @contextmanager
     def noting_the_outcome(self) -> Iterator[None]:

@@ -43,6 +43,8 @@ def state(run: RunDirectory, queued: Collection[Path]) -> str:
         return "running"
     if failure.cause(run) is not None:
         return "failed"
+    if run.outdated.exists():
+        return "queued" if run.root in queued else "not started"
     if run.finished and not _trains_on(run):
         return "finished"
     if run.root in queued:

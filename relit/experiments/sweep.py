@@ -13,7 +13,7 @@ from relit.cluster.attempt import Attempt, Cause
 from relit.experiments.job_array import LOG_FILE, Submission, queued_jobs
 from relit.experiments.points import POINT_OPTION, Point, Request, place, sweep_lock
 from relit.experiments.settings import flattened, read_config
-from relit.run import failure
+from relit.run import failure, starting_over
 from relit.runtime import signals
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
@@ -32,7 +32,7 @@ class Sweep:
         self._root, self._requests = root, requests
         self._start_over, self._environment = start_over, environment
         self._typed = shlex.quote(str(root))
-        self._for_fit = ["--start_over"] if start_over else []
+        self._again = "the same command" + " without --start_over" * start_over
 
     def show(self) -> None:
         """List the runs and what would become of each, and write nothing."""
@@ -48,9 +48,12 @@ class Sweep:
             causes = [failure.cause(point.run) for point in due]
             for point in due:  # Not afterwards, as a task may fail at once.
                 point.forget_outcome()
+            outdated = self._mark_outdated(due)
             try:
-                job, sbatch = submission.submit(self._root, due, self._for_fit, self._environment)
+                job, sbatch = submission.submit(self._root, due, self._environment)
             except RelitError:
+                for mark in outdated:
+                    mark.unlink()
                 for point, cause in zip(due, causes, strict=True):
                     if cause:
                         failure.record(point.run, cause)
@@ -66,6 +69,7 @@ class Sweep:
     def run_in_turn(self) -> None:
         with sweep_lock(self._root):
             due = self._prepare()
+            self._mark_outdated(due)
         tried = []
         with signals.holding(signals.STOPPING):
             for number, point in enumerate(due, 1):
@@ -84,7 +88,7 @@ class Sweep:
         due = [
             point
             for point, request in zip(points, self._requests, strict=True)
-            if self._start_over or not point.is_done or point.changes_for(request)
+            if self._starts_over(point) or not point.is_done or point.changes_for(request)
         ]
         busy = _busy(due)
         counts = {
@@ -95,6 +99,18 @@ class Sweep:
         summary = ", ".join(f"{count} {state}" for state, count in counts.items() if count)
         log.info(f"{self._root} has {_runs(len(points))}: {summary}")
         return [point for point in due if point not in busy], busy
+
+    def _starts_over(self, point: Point) -> bool:
+        """A sweep inside a requeued SLURM job has the flag again, but must go on."""
+        return self._start_over and starting_over.is_due(point.run)
+
+    def _mark_outdated(self, due: list[Point]) -> list[Path]:
+        """All at once, so that a sweep that is cut short leaves no old results among the new."""
+        marks = [point.run.outdated for point in due if self._starts_over(point)]
+        new = [mark for mark in marks if not mark.exists()]
+        for mark in new:
+            mark.touch()
+        return new
 
     def _prepare(self) -> list[Point]:
         points = place(self._root, self._requests)
@@ -114,12 +130,14 @@ class Sweep:
                 log.warning(f"left as queued or running, although {changed}: {_runs(count)}")
             else:
                 log.info(f"in {_runs(count)}, {changed}")
+        if self._start_over and busy:
+            log.warning(f"left as queued or running, and not started over: {_runs(len(busy))}")
         return due
 
     def _reserve(self, point: Point, stack: ExitStack) -> bool:
         """Another sweep, such as one on a second GPU, may have taken the point meanwhile."""
         with sweep_lock(self._root):
-            if (point.is_done and not self._start_over) or _busy([point]):
+            if point.is_done or _busy([point]):
                 return False
             stack.enter_context(point.reserved())
             point.forget_outcome()
@@ -128,7 +146,7 @@ class Sweep:
     def _fit(self, point: Point) -> int:
         """A process for each run, so that neither a crash nor a GPU's memory reaches the next."""
         command = [sys.executable, "-P", "-m", "relit", "fit", f"{POINT_OPTION}{point.root}"]
-        process = subprocess.Popen([*command, *self._for_fit], env=self._environment)
+        process = subprocess.Popen(command, env=self._environment)
         passed_on: set[int] = set()
         while process.returncode is None:
             for number in signals.received - passed_on:
@@ -148,13 +166,13 @@ class Sweep:
 
     def _stop(self, point: Point, status: int | None) -> None:
         if signal.SIGINT in signals.received:
-            log.info("the sweep was interrupted; run the same command to go on")
+            log.info(f"the sweep was interrupted; run {self._again} to go on")
             sys.exit(_INTERRUPTED)
         # Inside a SLURM job, a run that met the signal has requeued the job itself.
         if status is None or status < 0 or point.is_done:
             cause = Cause.SIGTERM if signal.SIGTERM in signals.received else Cause.TIME_LIMIT
             Attempt.begin(point.root).end(cause, has_cached=status == 0)
-        log.info("the sweep was stopped by a signal; run the same command to go on")
+        log.info(f"the sweep was stopped by a signal; run {self._again} to go on")
         sys.exit(_STOPPED)
 
     def _conclude(self, tried: list[Point]) -> None:
@@ -165,7 +183,7 @@ class Sweep:
         if unfinished:
             raise RelitError(
                 f"{len(unfinished)} of {_runs(len(self._requests))} did not finish; "
-                "the same command tries only those again"
+                f"{self._again} tries only those again"
             )
         log.info(f"for the table, run relit compare {self._typed}")
 

@@ -13,6 +13,7 @@ from relit.experiments.comparison import Comparison, Row
 from relit.metrics.directions import best_mode
 from relit.run.curves import draw_overlaid
 from relit.runtime import atomic, literal
+from relit.runtime.credentials import without_credentials
 
 _MARK = "Written by relit compare"
 _CSV_COLUMNS = ("finished_runs", "all_runs", "seeds", "best_by", "folders")
@@ -105,7 +106,7 @@ def is_replaceable(path: Path) -> bool:
 
 def _keys_and_notes(comparison: Comparison) -> tuple[list[str], list[str]]:
     """Two tasks differ in many settings. Those that go with the task become a note, for room."""
-    keys, notes = list(comparison.columns), list(comparison.notes)
+    keys, notes = list(comparison.columns), without_credentials(comparison.notes)
     if any(len(row.finished) > 1 for row in comparison.rows):
         notes.insert(0, "Each cell is the mean ± the standard deviation over seeds.")
     if "model" in keys:
@@ -128,7 +129,7 @@ def _keys_and_notes(comparison: Comparison) -> tuple[list[str], list[str]]:
 def _setting(row: Row, key: str) -> str:
     if key not in row.settings:
         return ""
-    value = row.settings[key]
+    [value] = without_credentials({key: row.settings[key]}).values()  # Tables get shared.
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 

@@ -46,6 +46,8 @@ class RunDirectory:
         self.revisions = self.root / "revisions.json"
         self.attempts = self.root / "attempts.jsonl"
         self.lock = self.root / ".lock"
+        # A sweep leaves it for a run that is to start over when its turn comes.
+        self.outdated = self.root / ".relit-outdated"
         self.wandb_id = self.root / "wandb_id.txt"
         self.all_results = self.results("all")
         self._ledger = Ledger(self.root)

@@ -39,6 +39,8 @@ def is_due(run: RunDirectory) -> bool:
     The record is written last, so a rank that finds it never meets the old run's files.
     """
     path, now = run.root / _RECORD_FILE, _this_start()
+    if run.outdated.exists():
+        return True
     if not path.exists() or (then := atomic.read_json(path))["job"] != now["job"]:
         return True
     if now["job"] is not None and then["allocation"] != now["allocation"]:
@@ -85,6 +87,7 @@ def move_aside(run: RunDirectory, logs: Iterable[Path] = ()) -> None:
     start = _this_start()
     if start["job"] or start["launch"]:
         atomic.write_json(run.root / _RECORD_FILE, start)
+    run.outdated.unlink(missing_ok=True)
 
 
 def _keep_shared_folders(run: RunDirectory, moved: list[Path]) -> None:

@@ -87,18 +87,24 @@ def file_signatures(data: LightningDataModule | None, *splits: str) -> dict[str,
     signatures: dict[str, str | None] = dict.fromkeys(splits)
     if isinstance(data, BaseDataModule):
         options = data._options
-        signatures |= {key: _file_signature(options.source(key)) for key in options.keys(*splits)}
+        signatures |= {key: local_signature(options.source(key)) for key in options.keys(*splits)}
     return signatures
 
 
-def _file_signature(source: Any) -> str | None:
+def local_signature(source: Any) -> str | None:
     """It is None unless the files are on this disk."""
-    given = source.values() if isinstance(source, Mapping) else [source]
-    parts = [p for one in given for p in (one if isinstance(one, list | tuple) else [one])]
+    parts = _parts(source)
     if parts and all(isinstance(part, str | Path) and _is_local(str(part)) for part in parts):
         with suppress(RelitError, OSError):
             return source_signature(parts)
     return None
+
+
+def _parts(source: Any) -> list[Any]:
+    """Named sets and parallel files are mappings, and the first may hold the second."""
+    if isinstance(source, Mapping):
+        return [part for one in source.values() for part in _parts(one)]
+    return list(source) if isinstance(source, list | tuple) else [source]
 
 
 def _is_local(location: str) -> bool:

@@ -21,6 +21,7 @@ from relit.experiments.sweep import Sweep
 from relit.run.directory import RunDirectory
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
+from relit.workflow.description import SPLITS, local_signature
 
 _SEEDS = ("seed_everything", "data.seed", "data.init_args.seed")
 
@@ -149,13 +150,21 @@ def _requests(
         _refuse_unfit_options(flat)
     if seeds and any("data.seed" in flat and "data.split_seed" not in flat for flat in flats):
         log.warning("the DataModule has no split_seed; if its seed decides a split, that changes")
-    pairs = list(zip(settings, configs, strict=True))
+    each = list(zip(settings, configs, _file_signatures(flats), strict=True))
     if seeds is None:
-        requests = [Request(one, config["seed_everything"], config) for one, config in pairs]
+        requests = [Request(one, c["seed_everything"], c, local) for one, c, local in each]
     else:  # Each setting gets its first seed before any gets a second, so that a table comes early.
-        requests = [Request(one, s, _seeded(config, s)) for s in seeds for one, config in pairs]
+        requests = [Request(one, s, _seeded(c, s), local) for s in seeds for one, c, local in each]
     refuse_repeats(requests)
     return roots[0], requests, start_over
+
+
+def _file_signatures(flats: list[dict[str, Any]]) -> list[dict[str, str]]:
+    """Settings mostly share their data, which may be many files, so each source is listed once."""
+    sources = [{split: flat.get(f"data.{split}") for split in SPLITS} for flat in flats]
+    distinct = {repr(source): source for splits in sources for source in splits.values()}
+    known = {text: local_signature(source) for text, source in distinct.items()}
+    return [{k: now for k, v in splits.items() if (now := known[repr(v)])} for splits in sources]
 
 
 def _seeded(config: dict[str, Any], seed: int) -> dict[str, Any]:

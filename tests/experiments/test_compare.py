@@ -138,6 +138,32 @@ def test_only_seeds_of_one_setting_are_averaged(table):
     assert [row["run"] for row in table("a", "copy")] == ["a", "copy"]
 
 
+def test_an_argument_that_only_some_runs_pass_tells_them_apart(table):
+    for seed, passed in enumerate(({}, {"dict_kwargs": {"momentum": 0.9}})):
+        write_run(f"s/{seed}", {"eval_f1": 1}, seed, {"optimizer": {"class_path": "a.B"} | passed})
+    assert [row["model.optimizer.dict_kwargs.momentum"] for row in table("s")] == ["0.9", "unset"]
+
+
+def test_language_models_compete_by_loss_and_on_as_many_batches(table):
+    for lr, limit in enumerate((None, 1.0, 1, 2)):
+        results = {"eval_loss": 9 - lr, "eval_perplexity": 1, "eval_accuracy": 9 - lr}
+        write_run(f"s/{lr}", results, model={"lr": lr}, limit_val_batches=limit)
+    assert best(table("s"), "model.lr", "best_by") == [("1", "eval_loss")]
+
+
+def test_a_table_tells_of_changed_data_and_hides_credentials(capsys):
+    for seed, name in enumerate(("a.csv", "a.csv", "https://me:hunter2@127.0.0.1/b.csv")):
+        write_run(f"s/{seed}", {"eval_f1": 1}, seed, data={"train": name})
+        Path(f"s/{seed}/run.json").write_text(json.dumps({"file_signatures": {"train": f"{seed}"}}))
+    write_run("s/3", f"cannot read {name}", 3, data={"train": name})
+    for options in ([], ["--csv=-"], ["--markdown=-"]):
+        compare.main(["s", *options])
+    text = capsys.readouterr().out
+    assert "hunter2" not in text and text.count("files of data.train were changed") == 2
+    compare.main(["s/0", "s/2"])
+    assert "changed" not in capsys.readouterr().out
+
+
 def test_old_results_and_the_run_that_a_sweep_lies_in_are_left_out(table, caplog):
     write_run("s", {"eval_f1": 9})
     Path("s/.relit-sweep").mkdir()

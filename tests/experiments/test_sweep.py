@@ -7,14 +7,17 @@ import signal
 import sys
 from argparse import ArgumentError
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import yaml
 from lightning import Callback
 
 from relit import RelitError
+from relit.cli import RelitCLI
 from relit.commands import status
-from relit.experiments.grid import Axis, parse_seeds
+from relit.experiments.grid import Axis, Setting, parse_seeds
+from relit.experiments.points import Point, standing_for_its_config
 from relit.workflow import sweeping
 from tests.conftest import ROOT
 from tests.experiments.support import write_config
@@ -141,6 +144,57 @@ def test_values_that_look_alike_get_folders_of_their_own(sweep):
     listed, again = sweep("--grid=data.train=[a,b],a/b")
     assert again == slash == "data.train=a_b-2/seed=0" and listed == "data.train=a_b-3/seed=0"
     assert config_of(listed)["data"]["init_args"]["train"] == ["a", "b"]
+
+
+def test_a_points_config_keeps_text_and_its_folder_has_no_credentials(sweep):
+    url = "https://me:hunter2@127.0.0.1/a.csv?sig=hunter3"
+    [folder] = sweep(f"--grid=data.train={url}", "--data.classes=['1e3', é]")
+    assert folder == "data.train=https_127.0.0.1_a.csv_sig/seed=0"
+    point = Point(Path("runs", folder))
+    data = sweeping._Reader.resolved(Setting({}, point.arguments))["data"]["init_args"]
+    assert (data["train"], data["classes"]) == (url, ["1e3", "é"])
+
+
+def run_task(folder):
+    """What an array's task does, in this process."""
+    arguments = ["fit", f"--sweep_point=runs/{folder}"]
+    with standing_for_its_config(arguments), mock.patch.object(sys, "argv", ["relit"]):
+        RelitCLI(arguments)
+
+
+@pytest.mark.slow
+def test_edited_data_is_noticed_and_starting_over_outlasts_the_command(sweep, capsys):
+    def tally():
+        status.main(["runs"])
+        return capsys.readouterr().out.splitlines()[-1]
+
+    first, second = folders = sweep("--seeds=2")
+    for folder in folders:
+        run_task(folder)
+    assert sweep("--seeds=2") == []
+    data = Path("train.jsonl")
+    data.write_text(data.read_text())
+    assert sweep("--seeds=0,") == sweep("--seeds=0,") == [first]
+    run_task(first)  # The records are the same.
+    assert sweep("--seeds=0,") == []
+    with pytest.raises(RelitError, match="sbatch gave no job id"):
+        sweep("--seeds=0,", "--start_over", "--sbatch=--partition=nowhere")
+    assert tally() == "2 finished"
+
+    data.write_text("".join(data.read_text().splitlines(keepends=True)[4:]))
+    assert sweep("--seeds=2") == folders
+    with pytest.raises(RelitError, match="holds a different run"):
+        run_task(first)
+
+    old = Path("runs", second, "all_results.json").read_text()
+    assert sweep("--seeds=2", "--start_over") == folders
+    assert tally() == "2 not started"
+    run_task(first)
+    assert sweep("--seeds=2") == [second]  # The array was cancelled before its second task.
+    run_task(second)
+    assert tally() == "2 finished" and sweep("--seeds=2") == []
+    assert Path("runs", second, "previous-1/all_results.json").read_text() == old
+    assert len(list(Path("runs").glob("*/previous-*"))) == 2
 
 
 class Accidents(Callback):

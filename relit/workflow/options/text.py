@@ -11,7 +11,7 @@ _adapt = _typehints.adapt_typehints
 
 
 def keep_strings_as_text() -> None:
-    _typehints.adapt_typehints = _adapt_unless_text
+    _typehints.adapt_typehints = _adapt_unless_text  # type: ignore[assignment]
     jsonargparse.set_dumper("yaml", as_yaml)
 
 

@@ -224,6 +224,14 @@ def test_classes_are_counted(check, tmp_path):
     assert "label: 'yes' 15 (75.0%), 'no' 5 (25.0%)" in check(*config)[0]
 
 
+def test_parameters_are_counted_with_the_head_that_the_data_needs(check, tmp_path):
+    model = {"pretrained": tiny_classifier.save(tmp_path / "bert", tiny_classifier.network())}
+    data = {"train": write_jsonl(tmp_path / "a.jsonl", tiny_classifier.texts(9))}
+    parts = ("TextClassifierModule", model), ("TextClassifierDataModule", data)
+    total = tiny_classifier.network(num_labels=3).num_parameters()
+    assert f"parameters: {total:,}\n" in check(*config_of(tmp_path, *parts))[0]
+
+
 @pytest.mark.slow
 def test_text_that_does_not_fit_its_picture_is_reported(check, tmp_path):
     texts = [{"text": "Rain " * 200, "label": "a"}, {"text": "Sun", "label": "b"}]

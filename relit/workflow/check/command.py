@@ -125,8 +125,7 @@ class _CheckCLI(RelitCLI):
 
     def _check(self, model: LightningModule, data: Any) -> None:
         config = self.config["fit"]
-        total = sum(weight.numel() for weight in model.parameters() if not is_lazy(weight))
-        _say(f"model: {type(model).__name__}, {total:,} parameters")
+        _say(f"model: {type(model).__name__}")
         is_readable = not isinstance(data, BaseDataModule) or self._check_splits(model, data)
         with self._noting_problems():
             if is_readable:
@@ -140,7 +139,9 @@ class _CheckCLI(RelitCLI):
                     given.strategy._layers_of(model, self.trainer, given.precision)
                 if not isinstance(data, BaseDataModule):
                     self._read_own_loaders()
-                _say("", *self._steps(outlook))
+                # Only now has the data sized the model's head and its embeddings.
+                total = sum(one.numel() for one in model.parameters() if not is_lazy(one))
+                _say("", f"parameters: {total:,}", *self._steps(outlook))
         if self._problems:
             raise RelitError(f"fit would refuse: {'; and '.join(dict.fromkeys(self._problems))}")
         _say("", "ready to fit")

@@ -130,6 +130,8 @@ class Resumption:
             trainer.train_dataloader._follow(trainer)
         run_settings.warn_of_inexact_loaders(trainer)
         self._settings["data"] = run_settings.data_settings(trainer)
+        if self._started_from is not None and not self._is_own_checkpoint:
+            log.info(f"starting from {self._started_from}")
         if loaded is not None:
             if isinstance(trainer.train_dataloader, FollowsTrainer):
                 # Lightning does not always call it, and a stream can name the shard that changed.

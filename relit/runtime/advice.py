@@ -21,7 +21,8 @@ _NEEDLESS_WITH_REQUEUE = (
 _BOILERPLATE = re.compile(
     r"(\[rank: \d+\] )?Seed set to|[GT]PU available: |Using \w+ Automatic Mixed Precision"
     r"|`Trainer\.fit` stopped: `max_|`Trainer\(\w+=1\.0\)` was configured"
-    r"|Loading `train_dataloader` to estimate|Restoring states from|-+\ndistributed_backend="
+    r"|Loading `train_dataloader` to estimate|-+\ndistributed_backend="
+    r"|Restoring states from|Restored all states|\s*Detected KeyboardInterrupt"
 )
 
 

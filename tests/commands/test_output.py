@@ -1,10 +1,11 @@
 """What a run prints: progress for long work, and no warning that cannot be acted on."""
 
 import re
+import signal
 import warnings
 
 import pytest
-from lightning import Trainer
+from lightning import Callback, Trainer
 from transformers import AutoModel
 
 import relit
@@ -95,13 +96,24 @@ def test_long_preparation_reports_its_progress(headless, tmp_path, caplog, monke
     assert list(dict.fromkeys(counted)) == ["1", "2", "3"]
 
 
+class PressCtrlC(Callback):
+    def on_train_batch_end(self, trainer, *arguments):
+        if trainer.global_step == 16:
+            signal.raise_signal(signal.SIGINT)
+
+
 @pytest.mark.slow
 def test_the_command_prints_only_its_own_lines_unless_asked(tmp_path):
     config = (*tiny_qa.write_config(tmp_path), "--trainer.precision=bf16-mixed")
     first = processes.relit("fit", *config)
     resumed = processes.relit("fit", *config, "--trainer.max_epochs=3")
-    others = [line for line in (first + resumed).splitlines() if not line.startswith("relit: ")]
-    assert len(others) == 1 and others[0].startswith("Restored all states"), others
+    checkpoint = max(tmp_path.glob("*/checkpoints/resume-*.ckpt"))
+    elsewhere = (f"--ckpt_path={checkpoint}", f"--trainer.default_root_dir={tmp_path}/next")
+    stop = f"--trainer.callbacks+={__name__}.PressCtrlC"
+    stopped = processes.relit("fit", *config, *elsewhere, "--trainer.max_epochs=4", stop, code=130)
+    lines = (first + resumed + stopped).splitlines()
+    assert [line for line in lines if not line.startswith("relit: ")] == []
+    assert f"starting from {checkpoint}" in stopped and "starting from" not in first + resumed
     weights = sum(weight.numel() for weight in QAModule(tmp_path / "bert").parameters())
     assert f"training {weights:,} parameters for 10 steps, on cpu, bf16-mixed" in first
 

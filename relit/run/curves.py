@@ -117,9 +117,11 @@ def _draw(panels: Mapping[str, list[_Curve]], picture: Path) -> None:
             axes.grid(alpha=0.3)
             for curve in panels[title]:
                 steps, values = zip(*sorted(curve.values.items()), strict=True)
-                style = {"linestyle": curve.dashes, "marker": "." if len(steps) < 50 else ""}
+                marker = "." if len(steps) < 50 else ""
                 means = [fmean(v) if all(map(math.isfinite, v)) else math.nan for v in values]
-                (lines[curve.label],) = axes.plot(steps, means, color=curve.colour, **style)
+                (lines[curve.label],) = axes.plot(
+                    steps, means, color=curve.colour, linestyle=curve.dashes, marker=marker
+                )
                 if any(len(at_step) > 1 for at_step in values):
                     least, most = list(map(min, values)), list(map(max, values))
                     axes.fill_between(steps, least, most, color=curve.colour, alpha=0.15, lw=0)

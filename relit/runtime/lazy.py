@@ -41,5 +41,5 @@ def lazy_exports(package: str) -> tuple[Callable[[str], Any], Callable[[], list[
             load(name)
         return inner(base, name)
 
-    _typehints.resolve_class_path_by_name = partial(resolve, _typehints.resolve_class_path_by_name)  # type: ignore[assignment]
+    _typehints.resolve_class_path_by_name = partial(resolve, _typehints.resolve_class_path_by_name)
     return load, lambda: sorted({*vars(module), *origins})

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 from lightning import Callback, LightningModule, Trainer
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 
 import relit.datamodules
 import relit.lit_modules  # noqa: F401  With the line above, makes short class names work.
@@ -50,8 +50,12 @@ def _make_module(kind: Any, *args: Any, _trained_source: Any = None, **kwargs: A
 
 
 class RelitCLI(LightningCLI):
-    def __init__(self, args: list[str] | None = None) -> None:
-        self._arguments = sys.argv[1:] if args is None else args
+    _command: str | None = None
+
+    def __init__(self, args: ArgsType = None) -> None:
+        words = sys.argv[1:] if args is None else args
+        if isinstance(words, list) and words:
+            self._command = words[0]
         super().__init__(
             args=args,
             save_config_callback=None,
@@ -63,12 +67,18 @@ class RelitCLI(LightningCLI):
             parser_kwargs={"prog": "relit", "exit_on_error": False},
         )
 
-    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
-        """Only the one in use, as each parser takes a while to build."""
-        known = LightningCLI.subcommands()
-        in_use = [name for name in known if name in self._arguments[:1]] or known
+    @staticmethod
+    def subcommands() -> dict[str, set[str]]:
         fixed = {"weights_only", "verbose", "return_predictions"}
-        return {name: known[name] | fixed for name in in_use}
+        return {name: skipped | fixed for name, skipped in LightningCLI.subcommands().items()}
+
+    def _add_subcommands(self, parser: LightningArgumentParser, **kwargs: Any) -> None:
+        """Only the one in use, as each parser takes a while to build."""
+        known = self.subcommands()
+        in_use = {name: known[name] for name in known if name == self._command} or known
+        vars(self)["subcommands"] = lambda: in_use
+        super()._add_subcommands(parser, **kwargs)
+        del vars(self)["subcommands"]
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         let_later_splits_win(parser)

@@ -10,7 +10,7 @@ _CLASSES = {
     "data": ("relit.datamodules",),
     "callbacks": ("relit.callbacks", "lightning.pytorch.callbacks"),
     "logger": ("lightning.pytorch.loggers",),
-    "strategy": ("relit.callbacks", "lightning.pytorch.strategies"),
+    "strategy": ("relit.strategies", "lightning.pytorch.strategies"),
     "profiler": ("lightning.pytorch.profilers",),
     "optimizer": ("torch.optim",),
     "metrics": ("relit.metrics",),

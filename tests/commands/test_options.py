@@ -8,6 +8,7 @@ from argparse import ArgumentError
 
 import pytest
 from lightning import LightningDataModule
+from lightning.pytorch.cli import LightningCLI
 
 import relit
 from relit import datamodules, lit_modules
@@ -104,6 +105,7 @@ def test_the_commands_help_names_the_tasks_and_a_subclasss_options(capsys):
         ("--model=relit.lit_modules.QAModul", "QAModule"),
         ("--model.help=QAModul", "QAModule"),
         ("--model.optimizer=Adamw", "AdamW"),
+        ({"trainer": {"strategy": {"class_path": "ShardedStrategi"}}}, "ShardedStrategy"),
         ("--trainer.logger=WandBLogger", "WandbLogger"),
         ("--trainer.callbacks.warmup_step=1", "warmup_steps"),
     ],
@@ -126,6 +128,9 @@ def test_a_name_like_no_other_gets_no_guess(parse):
         (["--data.val=dev.json"], "dev.json", 0),
         ([{"data": {"init_args": {"val": {"a": "a.json"}}}}], {"a": "a.json"}, 0),
         (["--data.init_args.val=dev.json", "--data.val_fraction=0.5"], None, 0.5),
+        (["--data.val.a=1.json", "--data.val.b=2.json"], {"a": "1.json", "b": "2.json"}, 0),
+        (["--data.val={a: x, b: y}", "--data.val.b=z"], {"a": "x", "b": "z"}, 0),
+        (["--data.val=x", "--data.val.a.b=y", "--data.val.a.c=z"], {"a": {"b": "y", "c": "z"}}, 0),
         (["--data.val=null"], None, 0.125),
         # The DataModule refuses a file that gives both.
         ([{"data": {"init_args": {"val": "dev.json", "val_fraction": 0.5}}}], "dev.json", 0.5),
@@ -134,6 +139,26 @@ def test_a_name_like_no_other_gets_no_guess(parse):
 def test_the_later_of_val_and_its_fraction_wins(overrides, val, fraction, parse):
     data = parse(*overrides).data.init_args
     assert (data.val, data.val_fraction) == (val, fraction)
+
+
+class ExtendedCLI(ParsingCLI):
+    @staticmethod
+    def subcommands():
+        return RelitCLI.subcommands() | {"print": set()}
+
+
+class RebuiltCLI(ParsingCLI):
+    def __init__(self, args):
+        LightningCLI.__init__(self, args=args, trainer_defaults={"max_epochs": 7})
+
+
+def test_subclasses_and_arguments_that_lightning_allows():
+    model = f"{Regressor.__module__}.Regressor"
+    assert ExtendedCLI(["print", f"--model={model}"]).subcommand == "print"
+    assert RebuiltCLI(["fit", f"--model={model}"]).config.fit.trainer.max_epochs == 7
+    assert ParsingCLI({"test": {"model": {"class_path": model}}}).subcommand == "test"
+    cli = ExtendedCLI(["fit", f"--model={model}"])
+    assert list(cli._subcommand_parsers) == ["fit"] and len(cli.subcommands()) == 5
 
 
 def test_another_datamodule_may_take_both():

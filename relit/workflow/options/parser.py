@@ -8,6 +8,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 from relit.metrics.directions import best_mode
 from relit.runtime.errors import RelitError
 
+from .entries import set_entries
 from .help import short_help
 from .mistakes import with_nearest_option
 from .text import keep_strings_as_text
@@ -23,6 +24,10 @@ class Parser(LightningArgumentParser):
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         super().error(with_nearest_option(message, getattr(ex, "subcommand_parser", self)), ex)
+
+    def parse_args(self, args: Any = None, namespace: Any = None, *more: Any, **kwargs: Any) -> Any:
+        before = dict(namespace.items()) if namespace else {}
+        return set_entries(super().parse_args(args, namespace, *more, **kwargs), before)
 
     def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Any:
         """Says which of several configs cannot be read."""

@@ -38,13 +38,13 @@ def in_queue(found: Sequence[RunDirectory]) -> Collection[Path]:
 
 
 def state(run: RunDirectory, queued: Collection[Path]) -> str:
-    """One of running, failed, finished, queued, stopped and not started."""
+    """One of running, failed, finished, queued, due to start over, stopped and not started."""
     if run.owner() is not None:
         return "running"
     if failure.cause(run) is not None:
         return "failed"
     if run.outdated.exists():
-        return "queued" if run.root in queued else "not started"
+        return "queued" if run.root in queued else "due to start over"
     if run.finished and not _trains_on(run):
         return "finished"
     if run.root in queued:

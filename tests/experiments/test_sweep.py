@@ -188,7 +188,7 @@ def test_edited_data_is_noticed_and_starting_over_outlasts_the_command(sweep, ca
 
     old = Path("runs", second, "all_results.json").read_text()
     assert sweep("--seeds=2", "--start_over") == folders
-    assert tally() == "2 not started"
+    assert tally() == "2 due to start over"
     run_task(first)
     assert sweep("--seeds=2") == [second]  # The array was cancelled before its second task.
     run_task(second)

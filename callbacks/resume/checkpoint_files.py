@@ -11,6 +11,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from relit.run import checkpoints
 from relit.run.checkpoints import resume_checkpoints
 from relit.runtime import ranks
+from relit.runtime.errors import RelitError
 from relit.runtime.log import log
 
 
@@ -46,15 +47,26 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
 def newest_whole(folder: Path) -> Path | None:
     """Runs on all ranks. Damaged ones are set aside, so that they never count as the newest."""
+    whole, damaged = None, {}
     for path in ranks.gathered(resume_checkpoints(folder) if ranks.rank() == 0 else [])[0]:
         if (damage := checkpoints.find_damage(path)) is None:
-            return path
-        if ranks.rank() == 0:
-            aside = path.rename(path.with_suffix(".damaged"))
-            log.warning(
-                f"{damage}; renamed {path.name} to {aside.name} and went back one checkpoint"
-            )
-    return None
+            whole = path
+            break
+        damaged[path] = damage
+    if whole is None and damaged and ranks.gathered(all(map(_has_lost_its_parts, damaged)))[0]:
+        # No kill leaves this, and training from the start would replace the run's other files.
+        raise RelitError(
+            f"the sharded checkpoints in {folder} have no .parts folders beside them; "
+            "copy those too, or add --start_over"
+        )
+    for path, damage in damaged.items() if ranks.rank() == 0 else ():
+        aside = path.rename(path.with_suffix(".damaged"))
+        log.warning(f"{damage}; renamed {path.name} to {aside.name} and went back one checkpoint")
+    return whole
+
+
+def _has_lost_its_parts(path: Path) -> bool:
+    return checkpoints.is_sharded(path) and not checkpoints.part_files([path])
 
 
 def prune(folder: Path, keep: int, streak_start: int | None = None) -> None:

@@ -49,6 +49,10 @@ class Divergence(Callback):
         self._skipped_in_batch: list[Tensor] = []
         self._patches = ExitStack()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned loader worker gets the trainer along with a method of the DataModule."""
+        return self.__dict__ | {"_patches": ExitStack(), "_finish_save": None}
+
     @property
     def streak_start(self) -> int | None:
         return min((streak["step"] for streak in self._streaks.values()), default=None)

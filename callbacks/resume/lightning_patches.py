@@ -36,14 +36,17 @@ def guarding_steps(
     No hook comes at the right moment for that: after every `on_before_optimizer_step`, which may
     change gradients, and before clipping, which can hide an infinite one.
     """
-
-    def clip(original: Any, model: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-        inspect(optimizer)
-        original(model, optimizer, *args, **kwargs)
-
-    plugin = trainer.precision_plugin
+    plugin, clip = trainer.precision_plugin, partial(_inspect_and_clip, inspect)
     with wrapping(plugin, "optimizer_step", step), wrapping(plugin, "_clip_gradients", clip):
         yield
+
+
+def _inspect_and_clip(
+    inspect: Any, clip: Any, model: Any, optimizer: Optimizer, *args: Any, **kwargs: Any
+) -> None:
+    """It is no closure, as the trainer has to stay picklable."""
+    inspect(optimizer)
+    clip(model, optimizer, *args, **kwargs)
 
 
 def tell_scaler(scaler: Any, optimizer: Optimizer, non_finite: Tensor) -> None:

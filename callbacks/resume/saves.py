@@ -5,14 +5,19 @@ from collections.abc import Callable
 from pathlib import Path
 
 from lightning import Trainer
+from lightning.pytorch.strategies import Strategy
 
 from relit.run import checkpoints
 from relit.run.store.background import Background
 from relit.runtime.errors import RelitError
 from relit.runtime.log import log
-from relit.strategies.refusals import OTHER_SHARDING
+from relit.strategies import ShardedStrategy
 
 from .checkpoint_files import AtomicCheckpointIO
+
+_PASSING_IT_ON = {
+    kind.save_checkpoint for kind in (Trainer, Strategy, ShardedStrategy, AtomicCheckpointIO)
+}
 
 
 class Saves:
@@ -46,6 +51,7 @@ class Saves:
 
     def finish_if_written(self, smallest: Callable[[int], int]) -> None:
         """`smallest` gives the least of all ranks' values."""
+        self._background.raise_if_chore_failed()
         if (save := self._background.pending) is not None:
             is_written = self._background.is_written
             if smallest(is_written) if save.is_collective else is_written:
@@ -76,7 +82,8 @@ class Saves:
                 call(prune)
 
     def _uses_store(self) -> bool:
-        """Another plugin, or a strategy that goes past it, would not take a `Background`."""
-        strategy = self._trainer.strategy
-        is_ours = isinstance(strategy.checkpoint_io, AtomicCheckpointIO)
-        return is_ours and not isinstance(strategy, OTHER_SHARDING)
+        """Any other code on the way to the store may expect the file, or refuse a `Background`."""
+        trainer, strategy = self._trainer, self._trainer.strategy
+        on_the_way = (trainer, strategy, strategy.checkpoint_io)
+        methods = {getattr(owner.save_checkpoint, "__func__", None) for owner in on_the_way}
+        return methods <= _PASSING_IT_ON

@@ -103,8 +103,12 @@ def read(source: Source, *, lazy: bool = True) -> dict[str, Any]:
     is_path = isinstance(source, str | Path)
     checkpoint = archive.load(source, map_location="cpu", mmap=lazy and is_path)
     checkpoint = completed(checkpoint, source if is_path else getattr(source, "name", None), lazy)
-    small = {key: value for key, value in checkpoint.items() if key not in _LARGE_ENTRIES}
-    return checkpoint | tensors.with_tensors(small, lambda _, tensor: values_of(tensor).clone())
+    if lazy:
+        small = {key: value for key, value in checkpoint.items() if key not in _LARGE_ENTRIES}
+        checkpoint |= tensors.with_tensors(
+            small, lambda _, tensor: tensors.in_place_of(tensor, values_of(tensor).clone())
+        )
+    return checkpoint
 
 
 def completed(checkpoint: dict[str, Any], path: Any, lazy: bool = True) -> dict[str, Any]:
@@ -114,7 +118,9 @@ def completed(checkpoint: dict[str, Any], path: Any, lazy: bool = True) -> dict[
     if not isinstance(path, str | Path) or "://" in str(path):
         raise RelitError("a sharded checkpoint is read by its path, in a local or mounted folder")
     checkpoint = with_parts(checkpoint, path)
-    return checkpoint if lazy else tensors.with_tensors(checkpoint, lambda _, t: values_of(t))
+    if lazy:
+        return checkpoint
+    return tensors.with_tensors(checkpoint, lambda _, one: tensors.in_place_of(one, values_of(one)))
 
 
 def read_outline(path: str | Path) -> dict[str, Any]:

@@ -5,6 +5,7 @@ relit 0.1.0 kept none, and `cp RUN/*` leaves it behind.
 
 import json
 import zipfile
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from relit.run.history import read_rows
 from relit.tasks.named_sets import prefix_of, set_names
 
 _STAMP = "relit_format"
+# zipfile raises any of these, depending on the field of the archive that a flipped bit is in.
+ARCHIVE_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError)
 # What relit's own tasks write into a split's folder.
 PREDICTIONS = (
     *("predictions.json", "predictions.jsonl", "nbest_predictions.json", "null_odds.json"),
@@ -73,7 +76,7 @@ def holds(checkpoint: Path, key: str) -> bool | None:
         with zipfile.ZipFile(checkpoint) as archive:
             pickles = [name for name in archive.namelist() if name.endswith("/data.pkl")]
             return any(key.encode() in archive.read(name) for name in pickles)
-    except (zipfile.BadZipFile, OSError, EOFError, RuntimeError, ValueError):
+    except (OSError, *ARCHIVE_FAULTS):
         return None
 
 

@@ -1,6 +1,7 @@
 """How much more host memory this job can take before the kernel or SLURM ends it."""
 
 import os
+import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +16,16 @@ _V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 
 def available() -> int:
     """In bytes. The file cache counts as free, since the kernel gives it up."""
-    return max(0, min(psutil.virtual_memory().available, *_left_in_groups(), _left_in_job()))
+    limits = (*_left_in_groups(), _left_in_job(), *_left_in_process())
+    return max(0, min(psutil.virtual_memory().available, *limits))
+
+
+def _left_in_process() -> Iterator[int]:
+    """Some schedulers enforce a job's memory through `ulimit -v` or `ulimit -d`."""
+    usage = psutil.Process().memory_info()
+    for kind, used in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            yield limit - getattr(usage, used, 0)
 
 
 def _left_in_groups() -> Iterator[int]:

@@ -4,6 +4,7 @@ from typing import Any
 
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import (
     DeepSpeedStrategy,
     FSDPStrategy,
@@ -46,6 +47,12 @@ def refuse_unshardable(trainer: Trainer, module: LightningModule, precision: Any
         )
     if trainer.state.fn not in ("fit", None):
         return
+    plugin = type(trainer.strategy.checkpoint_io)
+    if plugin is not TorchCheckpointIO and not plugin.__module__.startswith("relit."):
+        raise RelitError(
+            f"ShardedStrategy writes its checkpoints itself, and would never call "
+            f"{plugin.__name__}; do without that plugin, or use DDP"
+        )
     for saver in trainer.checkpoint_callbacks:
         if "://" in str(folder := getattr(saver, "dirpath", "")):
             raise RelitError(f"a sharded checkpoint needs a local or mounted folder, not {folder}")

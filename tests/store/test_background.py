@@ -3,6 +3,8 @@
 import errno
 import json
 import os
+import pickle
+import resource
 import threading
 from types import SimpleNamespace
 
@@ -11,12 +13,16 @@ import pytest
 import torch
 from lightning import Callback, seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from torch.utils.data import DataLoader
 
 from relit.callbacks import Requeue
+from relit.callbacks.resume import checkpoint_files
 from relit.callbacks.resume.preemption import Preemption
 from relit.datamodules import ResumableLoader
-from relit.run import checkpoints
+from relit.run import checkpoints, recognition
 from relit.run.store import archive, snapshot
+from relit.run.store.background import Background
 from relit.runtime import memory
 from tests.support.own_module import Noisy, Regressor
 from tests.support.resuming import SignalAt, wait_for_writing
@@ -25,13 +31,12 @@ from tests.support.toy_module import quiet_trainer
 GIB = 2**30
 
 
-def fit(root, *callbacks, width=4, **options):
+def fit(root, *callbacks, width=4, strategy="auto", **options):
     seed_everything(0, verbose=False)
     requeue = Requeue(every_n_steps=3, hang_minutes=None, grace_seconds=None, **options)
     saves_best = any(isinstance(one, ModelCheckpoint) for one in callbacks)
-    trainer = quiet_trainer(
-        requeue, *callbacks, default_root_dir=root, max_epochs=2, enable_checkpointing=saves_best
-    )
+    settings = {"max_epochs": 2, "enable_checkpointing": saves_best, "strategy": strategy}
+    trainer = quiet_trainer(requeue, *callbacks, default_root_dir=root, **settings)
     trainer.fit(Regressor(width=width), ResumableLoader(Noisy(8), 2), ResumableLoader(Noisy(4), 2))
 
 
@@ -154,6 +159,88 @@ def test_saves_block_where_memory_is_short(tmp_path, disk, monkeypatch, caplog):
     fit(tmp_path, keep=9)
     assert disk.threads == 0 and saved_steps(tmp_path) == [3, 6, 8]
     assert caplog.text.count("training waits for each save") == 1
+
+
+def test_saves_block_where_the_kernel_refuses_the_memory(tmp_path, disk, monkeypatch, caplog):
+    def refuse(*_):
+        raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
+
+    monkeypatch.setattr(snapshot.Buffer, "_allocate", refuse)
+    fit(tmp_path, keep=9, width=2**15)
+    assert disk.threads == 0 and saved_steps(tmp_path) == [3, 6, 8]
+    assert caplog.text.count("could not be made") == 1
+
+
+def test_free_memory_heeds_ulimit():
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**27, before[1]))
+    try:
+        left = memory.available()
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+    assert left == pytest.approx(2**27, rel=0.25)
+
+
+def test_a_failure_to_prune_stops_the_run_at_the_next_step(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    monkeypatch.setattr(checkpoint_files, "prune", refuse)
+    steps = SignalAt()
+    with pytest.raises(PermissionError):
+        fit(tmp_path, steps, After({4: wait_for_writing, 5: wait_for_writing}))
+    assert len(steps.batches) <= 5 and saved_steps(tmp_path) == [3]
+
+
+def test_a_strategy_of_ones_own_finds_the_file_after_its_save(tmp_path, disk):
+    class Uploading(SingleDeviceStrategy):
+        def save_checkpoint(self, checkpoint, filepath, storage_options=None):
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+            uploaded.append(checkpoints.read(filepath)["global_step"])
+
+    uploaded = []
+    fit(tmp_path, strategy=Uploading())
+    assert uploaded == [3, 6, 8]
+
+
+class Pickling(Callback):
+    """A spawned worker gets the trainer like this, if `collate_fn` is a DataModule's method."""
+
+    def __init__(self):
+        self.steps = []
+
+    def on_train_batch_end(self, trainer, *_):
+        self.steps.append(pickle.loads(pickle.dumps(trainer)).global_step)
+
+
+def test_the_trainer_can_be_pickled_while_a_save_is_pending(tmp_path):
+    pickling = Pickling()
+    trainer = quiet_trainer(
+        Requeue(every_n_steps=1), pickling, default_root_dir=tmp_path, max_steps=3
+    )
+    trainer.fit(Regressor(), DataLoader(Noisy(8), 2), DataLoader(Noisy(4), 2))
+    pickling.on_train_batch_end(trainer)
+    assert pickling.steps == [1, 2, 3, 3]
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_callbacks_own_weights_come_back_trainable(sharded, lazy, tmp_path):
+    own = [torch.nn.Parameter(torch.ones(2)), torch.ones(2, requires_grad=True), torch.ones(2)]
+    background, path = Background(), tmp_path / "own.ckpt"
+    checkpoints.save({"state_dict": {}, "callbacks": own}, path, background, sharded=sharded)
+    background.finish()
+    back = checkpoints.read(path, lazy=lazy)["callbacks"]
+    assert [(type(x), x.requires_grad) for x in back] == [(type(x), x.requires_grad) for x in own]
+    torch.testing.assert_close(back, own)
+
+
+def test_a_record_that_is_wrongly_marked_as_compressed_counts_as_damage(tmp_path):
+    checkpoints.save({"state_dict": {}}, path := tmp_path / "one.ckpt")
+    content = bytearray(path.read_bytes())
+    content[content.index(b"PK\x01\x02") + 10] ^= 8
+    path.write_bytes(content)
+    assert recognition.holds(path, "state_dict") is None
 
 
 def test_memory_is_taken_halfway_to_the_first_save_and_serves_all(tmp_path, monkeypatch):

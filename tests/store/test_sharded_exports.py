@@ -9,6 +9,7 @@ import pytest
 import torch
 from lightning import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -179,4 +180,10 @@ def test_an_address_for_sharded_checkpoints_is_refused_before_training(tmp_path)
     trainer = runs.trainer_for(tmp_path, saver, enable_checkpointing=True)
     trainer.state.fn = "fit"
     with pytest.raises(relit.RelitError, match="needs a local or mounted folder, not memory://"):
+        refuse_unshardable(trainer, Own(), "32-true")
+
+
+def test_a_plugin_that_sharded_saves_would_pass_by_is_refused(tmp_path):
+    trainer = runs.trainer_for(tmp_path, plugins=[AsyncCheckpointIO()])
+    with pytest.raises(relit.RelitError, match="would never call AsyncCheckpointIO"):
         refuse_unshardable(trainer, Own(), "32-true")

@@ -74,9 +74,9 @@ def test_signals_kills_in_mid_save_and_a_full_disk_change_nothing(unbroken, tmp_
     assert saved_steps(run) == [2, 3, 4]
 
     assert start(SignalAt(step=7, signal="SIGTERM"))[0].code == 75
-    part_files(run, 7)[1].unlink()
+    flip(part_files(run, 7)[1], -1)  # Only rank one reads this byte.
     last = start()[0]
-    assert last.code == 0 and "part-00001.safetensors is missing" in last.output
+    assert last.code == 0 and "part-00001.safetensors is damaged" in last.output
     assert "resuming at step 6" in last.output
 
     assert run_state(run) == run_state(unbroken)
@@ -185,6 +185,14 @@ def test_a_damaged_part_is_refused_and_the_one_before_is_used(damage, unbroken, 
         checkpoints.read(resume_file(tmp_path, 8), lazy=False)
     assert newest_whole(tmp_path / "checkpoints") == resume_file(tmp_path, 6)
     assert "went back one checkpoint" in caplog.text
+
+
+def test_a_run_that_was_copied_without_its_parts_does_not_start_again(unbroken, tmp_path):
+    folder = tmp_path / "checkpoints"
+    shutil.copytree(unbroken / "checkpoints", folder, ignore=shutil.ignore_patterns("*.parts"))
+    with pytest.raises(RelitError, match=r"have no \.parts folders beside them"):
+        newest_whole(folder)
+    assert saved_steps(tmp_path) == saved_steps(unbroken)
 
 
 def test_parts_stay_for_a_copy_and_move_when_a_run_starts_over(unbroken, tmp_path):

@@ -4,7 +4,6 @@ import pickle
 import re
 import stat
 import zipfile
-import zlib
 from pathlib import Path
 from threading import Event
 from typing import IO, Any
@@ -12,14 +11,13 @@ from typing import IO, Any
 import torch
 
 from relit.run import versions
+from relit.run.recognition import ARCHIVE_FAULTS
 from relit.run.store.output import writing
 from relit.runtime.errors import RelitError
 
 RESUME_KEY = "relit_resume"
 _TENSOR_RECORD = re.compile(r"/data/\d+$")
 _CHUNK_BYTES = 2**22
-# zipfile raises any of these, depending on the field of the archive that a flipped bit is in.
-_ARCHIVE_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError)
 
 Source = str | Path | IO[bytes]
 
@@ -50,7 +48,7 @@ def is_whole(source: Source, tensors: bool = True) -> bool:
                     with archive.open(record) as content:
                         while content.read(_CHUNK_BYTES):
                             pass
-    except _ARCHIVE_FAULTS:
+    except ARCHIVE_FAULTS:
         return False
     finally:
         if not isinstance(source, str | Path):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from threading import Event, Thread
@@ -63,11 +64,16 @@ class Background:
         tensors = [tensor for _, tensor in tensors_in(state)]
         size = snapshot.size_of(own_share(tensors))
         copies = self._ranks_on_node if any(map(is_sharded, tensors)) else 1
+
+        def reserve() -> None:
+            with suppress(OSError):  # The save tries again, and says so if it has to block.
+                self._buffer.reserve(size + _SPARE_BYTES)
+
         if size > max(self._buffer.size, _SPARE_BYTES) and _has_room(size * copies):
-            self.do_meanwhile(partial(self._buffer.reserve, size + _SPARE_BYTES))
+            self.do_meanwhile(reserve)
 
     def start(self, save: Save) -> None:
-        """Where memory is short it writes at once, which needs no agreement with other ranks."""
+        """If it can make no copy it writes at once, which needs no agreement with other ranks."""
         assert self.pending is None
         self._finish_chore()
         content, save.content = save.content, None
@@ -83,6 +89,11 @@ class Background:
         """It ends before the next save starts, and whoever waits for it gets its error."""
         self._finish_chore()
         self._chore = _in_thread(chore)
+
+    def raise_if_chore_failed(self) -> None:
+        """Left to the next save, the error would cost all the steps until then."""
+        if self._chore is not None and self._chore.done():
+            self._finish_chore()
 
     def finish(self) -> None:
         """Wait until the checkpoint exists, or raise what kept it from being written."""
@@ -100,24 +111,32 @@ class Background:
         self._buffer.release()
 
     def _finish_chore(self) -> None:
-        if self._chore is not None:
-            self._chore.result()
+        if (chore := self._chore) is not None:
+            wait([chore])
             self._chore = None
+            chore.result()
 
     def _copy(self, content: Any, copies_on_node: int) -> Any:
         size = snapshot.size_of(content)
         if size > self._buffer.size:
             self._buffer.release()
             if not _has_room(size * copies_on_node):
-                if not self._has_warned:
-                    log.warning(
-                        f"training waits for each save: a copy to write meanwhile would take "
-                        f"{size * copies_on_node / 2**30:.3g} GiB on this node, which is over half "
-                        "of what is free. More memory would avoid it"
-                    )
-                self._has_warned = True
+                self._warn(
+                    f"would take {size * copies_on_node / 2**30:.3g} GiB on this node, which is "
+                    "over half of what is free. More memory would avoid it"
+                )
                 return None
-        return self._buffer.copy_of(content)
+        try:
+            return self._buffer.copy_of(content)
+        except Exception as error:  # The kernel refuses the memory, or an object refuses a copy.
+            self._buffer.release()
+            self._warn(f"could not be made: {error}")
+            return None
+
+    def _warn(self, reason: str) -> None:
+        if not self._has_warned:
+            log.warning(f"training waits for each save: a copy to write meanwhile {reason}")
+        self._has_warned = True
 
 
 def _has_room(size: int) -> bool:

@@ -62,7 +62,8 @@ class ShardedSave:
             tensor = tensor.full_tensor()
         if (split := tensors.split_of(tensor)) is None:
             own = tensors.local(tensor).detach()
-            return own.to("cpu", copy=True) if ranks.rank() == 0 else own
+            own = own.to("cpu", copy=True) if ranks.rank() == 0 else own
+            return tensors.in_place_of(tensor, own)
         if (same := tensors.identity(tensor)) not in self._outlines:
             self._outlines[same] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
             self._layout[name] = self._outlines[same], split.dim

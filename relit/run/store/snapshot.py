@@ -52,7 +52,7 @@ class Buffer:
 
         def replace(name: str, tensor: Tensor) -> Tensor:
             if _fits(tensor):
-                return copies[tensors.identity(tensor)]
+                return tensors.in_place_of(tensor, copies[tensors.identity(tensor)])
             return copy.deepcopy(tensor if tensor.is_leaf else tensor.detach())
 
         return tensors.with_tensors(content, replace)

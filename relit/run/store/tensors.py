@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from relit.models.sharding.deferred import Deferred, values_of
 from relit.runtime.errors import RelitError
@@ -73,6 +73,13 @@ def slice_of(tensor: Tensor, dim: int, start: int, stop: int) -> Tensor:
     if dim == 0:
         return values_of(tensor, slice(start, stop))
     return values_of(tensor).narrow(dim, start, stop - start)
+
+
+def in_place_of(original: Tensor, values: Tensor) -> Tensor:
+    """A callback that takes a weight of its own back from a checkpoint must still train it."""
+    if type(original) is nn.Parameter:
+        return nn.Parameter(values, original.requires_grad)
+    return values.detach().requires_grad_() if original.requires_grad else values
 
 
 def identity(tensor: Tensor) -> Hashable:

@@ -12,10 +12,19 @@ from .pretrained import PretrainedModule
 class CpuSpeedups(Callback):
     """For one trainer call, gives the network faster layers and has glibc keep freed memory."""
 
+    _trimmer: memory.HeapTrimmer | None = None
+
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         if _applies(trainer, pl_module):
             kernels.install(pl_module.model)
             memory.keep_freed()
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._trimmer = memory.HeapTrimmer() if _applies(trainer, pl_module) else None
+
+    def on_before_optimizer_step(self, trainer: Trainer, *_: Any) -> None:
+        if self._trimmer is not None:
+            self._trimmer.after_step()
 
     def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         if _applies(trainer, pl_module):

@@ -1,16 +1,18 @@
 """Freed memory is kept during a run on the CPU only, and loaded weights are held once."""
 
 import platform
+import random
 from pathlib import Path
 
 import pytest
 import torch
 from lightning import Callback
+from transformers import GPT2Config, GPT2LMHeadModel
 
-from relit.datamodules import QADataModule
-from relit.lit_modules import QAModule
+from relit.datamodules import CausalLMDataModule, QADataModule
+from relit.lit_modules import CausalLMModule, QAModule
 from relit.models.cpu.memory import align_weights
-from tests.support import processes, tiny_qa
+from tests.support import processes, tiny_causal, tiny_qa
 from tests.support.tiny_pixels import trainer
 
 pytestmark = [
@@ -49,6 +51,25 @@ def test_memory_is_kept_for_the_run_only(tmp_path):
 def test_a_users_own_malloc_settings_stand(tmp_path):
     env = {"MALLOC_TRIM_THRESHOLD_": "131072"}
     assert processes.run(fit, tmp_path, env=env) == [(False, False, False)]
+
+
+def growth_in_matrices(folder):
+    peaks, config = [], GPT2Config(n_embd=128, n_layer=1, n_head=2, vocab_size=2**16)
+
+    class Watch(Callback):
+        def on_train_batch_end(self, *_):
+            peaks.append(resident("VmHWM:"))
+
+    module = CausalLMModule(GPT2LMHeadModel(config), tokenizer=tiny_causal.tokenizer())
+    lengths = random.Random(0).choices(range(4, 24), k=320)  # Equal ones leave no holes.
+    data = CausalLMDataModule([{"tokens": [5] * length} for length in lengths], batch_size=4)
+    trainer(folder, max_epochs=1, callbacks=[Watch()]).fit(module, data)
+    return (peaks[-1] - peaks[9]) / module.model.lm_head.weight.nbytes
+
+
+def test_kept_memory_does_not_grow_with_the_steps(tmp_path):
+    (growth,) = processes.run(growth_in_matrices, tmp_path)
+    assert growth < 8
 
 
 def test_aligning_lets_a_files_pages_go_and_changes_no_value(tmp_path):

@@ -7,6 +7,7 @@ import platform
 from itertools import pairwise
 from pathlib import Path
 
+import psutil
 from torch import Tensor, nn
 
 # mallopt's parameters, from malloc.h.
@@ -62,6 +63,30 @@ def keep_freed() -> None:
     if libc := _untuned_glibc():
         libc.mallopt(_MMAP_MAX, 0)
         libc.mallopt(_TRIM_THRESHOLD, -1)
+
+
+class HeapTrimmer:
+    """Gives freed memory back whenever the process has grown a tenth beyond what a step needs.
+
+    Before 2.38, glibc seldom fits an aligned block into the hole that one of its size left, so a
+    kept heap would grow by a whole embedding matrix at many steps.
+    """
+
+    def __init__(self) -> None:
+        self._libc = _untuned_glibc()
+        self._needed = 0
+        self._steps_to_settle = 2  # The second is the first to run beside the optimiser's state.
+
+    def after_step(self) -> None:
+        if self._libc is None:
+            return
+        resident = psutil.Process().memory_info().rss
+        if self._steps_to_settle:
+            self._steps_to_settle -= 1
+            self._needed = max(self._needed, resident)
+        elif resident > 1.1 * self._needed:
+            self._libc.malloc_trim(0)
+            self._steps_to_settle = 1
 
 
 def release() -> None:

@@ -184,7 +184,9 @@ def test_quoted_labels_stay_text(kind, in_file, tmp_path):
 
 def test_quoted_text_survives_free_form_mappings_and_the_saved_config(tmp_path):
     texts = ["###", "Q: A", "- ", "no", "01", "1e3", "1.5E3", "null", "é"]
-    given = {"classes": texts, "rendering": {f"key{n}": text for n, text in enumerate(texts)}}
+    rendering = {f"key{n}": text for n, text in enumerate(texts[:3])} | {"list": texts}
+    words = {f"label{n}": text for n, text in enumerate(texts)}
+    given = {"classes": texts, "label_words": words, "rendering": rendering}
     data = {"class_path": "ScreenshotDataModule", "init_args": given}
     (tmp_path / "a.yaml").write_text(json.dumps({"data": data}))
     start = ["fit", f"--model={Regressor.__module__}.Regressor", f"--config={tmp_path}/a.yaml"]
@@ -193,6 +195,15 @@ def test_quoted_text_survives_free_form_mappings_and_the_saved_config(tmp_path):
     (tmp_path / "a.yaml").write_text(cli._parser("fit").dump(cli.config.fit), encoding="utf-8")
     for parsed in (cli.config.fit.data.init_args, ParsingCLI(start).config.fit.data.init_args):
         assert repr({name: parsed[name] for name in given}) == repr(given)
+
+
+def test_a_quoted_number_among_a_librarys_arguments_is_a_number(tmp_path):
+    given = {"rendering": {"size": "4", "rate": "1e-5", "bold": "false"}}
+    data = {"class_path": "ScreenshotDataModule", "init_args": given}
+    (tmp_path / "a.yaml").write_text(json.dumps({"data": data}))
+    start = ["fit", f"--model={Regressor.__module__}.Regressor", f"--config={tmp_path}/a.yaml"]
+    parsed = ParsingCLI(start).config.fit.data.init_args.rendering
+    assert repr(parsed) == repr({"size": 4, "rate": 1e-5, "bold": False})
 
 
 def fit(folder, **limits):

@@ -24,4 +24,13 @@ def _adapt_unless_text(value: Any, hint: Any, *args: Any, **kwargs: Any) -> Any:
     whole = given.val if isinstance(given, _typehints.NestedArg) else given
     if hint is Any and isinstance(value, str) and value is not whole:
         return value
-    return _adapt(value, hint, *args, **kwargs)
+    adapted = _adapt(value, hint, *args, **kwargs)
+    if hint == dict[str, Any] and isinstance(adapted, dict):
+        # These hold a library's arguments, where configs may quote a number, as in num_beams: "4".
+        return {name: _number_or_same(one) for name, one in adapted.items()}
+    return adapted
+
+
+def _number_or_same(value: Any) -> Any:
+    read = _adapt(value, Any) if isinstance(value, str) else value
+    return read if isinstance(read, int | float) else value  # True and False are ints.

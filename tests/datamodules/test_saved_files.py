@@ -136,6 +136,7 @@ def test_a_line_separator_does_not_split_a_written_sample():
     trainer = SimpleNamespace(
         is_global_zero=True, sanity_checking=0, fast_dev_run=0, default_root_dir=".", loggers=[]
     )
+    trainer.lightning_module = None
     log_samples(trainer, "test", [{"source": "a\u2028b\tc\r\nd", "target": "007"}])
     assert Path("test/samples.md").read_text().splitlines()[2:] == ["| a&#8232;b\tc<br>d | 007 |"]
 

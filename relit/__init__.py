@@ -13,7 +13,7 @@ from relit.runtime.signals import hold_signals
 if TYPE_CHECKING:
     from relit.workflow import fit
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["RelitError", "fit", "hold_signals"]
 
 MovedModules.install()

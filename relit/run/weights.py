@@ -6,7 +6,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import load_model
+from safetensors.torch import load_file, load_model
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -14,7 +14,7 @@ from relit.models.sharding.deferred import Deferred, mapped, values_of
 from relit.run import checkpoints
 from relit.run.directory import RunDirectory
 from relit.run.export import WEIGHTS_FILE, WritesExport
-from relit.run.store.tensors import is_sharded, laid_out_like, with_tensors
+from relit.run.store.tensors import identity, is_sharded, laid_out_like, with_tensors
 from relit.runtime import atomic
 from relit.runtime.log import log
 
@@ -40,7 +40,20 @@ def load_weights(module: Any, source: Path) -> None:
     if not source.is_dir():
         restore(module, checkpoints.read(source), module.strict_loading)
     elif not isinstance(module, WritesExport):  # A relit module is built from its export.
-        load_model(module, source / WEIGHTS_FILE)
+        _load_exported_state(module, source / WEIGHTS_FILE)
+
+
+def _load_exported_state(module: nn.Module, path: Path) -> None:
+    """Deferred weights stay on disk, where safetensors would fill them all in."""
+    own = module.state_dict()
+    if not any(isinstance(value, Deferred) for value in own.values()):
+        load_model(module, path)
+        return
+    saved = load_file(path)
+    # The file has a tied weight under only one of its names.
+    tied = {identity(own[name]): saved[name] for name in saved.keys() & own.keys()}
+    others = {name: tied[identity(one)] for name, one in own.items() if identity(one) in tied}
+    load_state(module, others | saved)
 
 
 def restore(module: Any, checkpoint: dict[str, Any], strict: bool) -> None:

@@ -7,7 +7,8 @@ from torch import nn
 from relit.lit_modules import CausalLMModule
 from relit.models.sharding.deferred import Deferred, deferring, values_of
 from relit.run import checkpoints
-from relit.run.weights import load_state
+from relit.run.export import export
+from relit.run.weights import load_state, load_weights
 from tests.sharding.cases import LLAMA, MIXTRAL
 from tests.support import tiny_causal, tiny_lora
 
@@ -61,6 +62,20 @@ def test_a_checkpoint_stays_on_disk_when_it_is_loaded(tmp_path):
     with deferring():
         module = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2))
     load_state(module, checkpoints.read(tmp_path / "last.ckpt")["state_dict"])
+    torch.testing.assert_close(values(module), values(trained), rtol=0, atol=0)
+    assert in_memory(module) == []
+
+
+def test_the_export_of_a_users_module_stays_on_disk_too(tmp_path):
+    def build():
+        module = nn.Sequential(nn.Embedding(4, 3), nn.Linear(3, 3), nn.Linear(3, 4))
+        module[2].weight = module[0].weight
+        return module
+
+    export(trained := build(), tmp_path)
+    with deferring():
+        module = build()
+    load_weights(module, tmp_path)
     torch.testing.assert_close(values(module), values(trained), rtol=0, atol=0)
     assert in_memory(module) == []
 

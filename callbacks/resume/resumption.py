@@ -106,13 +106,19 @@ class Resumption:
                 loaded["limits"], run_settings.limits(self._trainer)
             ):
                 loaded["loop"]["should_stop"] = False
+            # Lightning's own sharding strategies load only after `on_fit_start`.
+            if self._trainer.strategy.restore_checkpoint_after_setup:
+                self._prepare_to_resume(loaded)
+
+    def _prepare_to_resume(self, loaded: dict[str, Any]) -> None:
+        self._refuse_changes()
+        lightning_state.before_fit(self._trainer, loaded["loop"])
 
     def on_fit_start(self) -> None:
         trainer = self._trainer
         self._settings["optimizer"] = run_settings.optimizer_settings(trainer)
         if self._loaded is not None:
-            self._refuse_changes()
-            lightning_state.before_fit(trainer, self._loaded["loop"])
+            self._prepare_to_resume(self._loaded)
         self._gradients = PendingGradients(trainer)
         self._patches.callback(self._gradients.close)
         self._patches.enter_context(

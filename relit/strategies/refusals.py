@@ -11,13 +11,13 @@ from lightning.pytorch.strategies import (
     ModelParallelStrategy,
     StrategyRegistry,
 )
-from torch.optim import LBFGS
+from torch.optim import LBFGS, Muon
 
 from relit.runtime.errors import RelitError
 
 OTHER_SHARDING = (DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy)
 _REMEDY = "use relit.strategies.ShardedStrategy, as configs/overlays/sharded.yaml does"
-_NEED_WHOLE_WEIGHTS = (ModelPruning, StochasticWeightAveraging, WeightAveraging)
+_NEED_WHOLE_WEIGHTS = (ModelPruning, StochasticWeightAveraging, WeightAveraging, LBFGS, Muon)
 
 
 def refuse_unexportable(strategy: Any) -> None:
@@ -61,7 +61,7 @@ def refuse_unshardable(trainer: Trainer, module: LightningModule, precision: Any
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
     for user in (*callbacks, *trainer.optimizers):
         # torch and transformers each have an Adafactor, whose statistics span rows and columns.
-        if isinstance(user, (*_NEED_WHOLE_WEIGHTS, LBFGS)) or type(user).__name__ == "Adafactor":
+        if isinstance(user, _NEED_WHOLE_WEIGHTS) or type(user).__name__ == "Adafactor":
             raise RelitError(
                 f"{type(user).__name__} needs whole weights, which under ShardedStrategy no rank "
                 "has; do without it, or use DDP"

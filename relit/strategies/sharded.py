@@ -18,7 +18,6 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from relit.models.sharding.deferred import Deferred, deferring
-from relit.models.sharding.unused import UnusedWeights
 from relit.run import checkpoints, weights
 from relit.run.store.tensors import is_sharded
 from relit.runtime import ranks
@@ -29,7 +28,7 @@ from relit.strategies.refusals import refuse_unshardable
 if TYPE_CHECKING:
     from relit.models.sharding.shards import Shards
 
-# The module keeps these, as it stays sharded for any trainer that comes after.
+# The module keeps its `Shards`, as it stays sharded for any trainer that comes after.
 _STATE = "_relit_shards"
 _SPLITS = {"eval": "validation", "test": "test", "predict": "predict"}
 
@@ -115,11 +114,7 @@ class ShardedStrategy(DDPStrategy):
     def _shards(self) -> "Shards":
         if self.lightning_module is None or _STATE not in vars(self._module):
             raise RelitError("the module is not sharded until a call of the trainer has begun")
-        return vars(self._module)[_STATE][0]
-
-    @property
-    def _unused(self) -> UnusedWeights:
-        return vars(self._module)[_STATE][1]
+        return vars(self._module)[_STATE]
 
     def _shard_once(self) -> None:
         # Only here, as importing FSDP2 would slow every start.
@@ -137,12 +132,12 @@ class ShardedStrategy(DDPStrategy):
             self._layer_sync.apply(module)
         self.precision_plugin.convert_module(module)
         _turn_off_layerdrop(module)
+        module.example_input_array = None  # The model summary would run it outside any step.
         layers, mesh = self._layers_of(module, module.trainer, precision), self._mesh()
-        shards = Shards(module, layers, mesh, self.root_device, autocast)
+        host_group = dist.new_group(backend="gloo", timeout=self._timeout)
+        vars(module)[_STATE] = Shards(module, layers, mesh, self.root_device, autocast, host_group)
         for buffer in module.buffers():
             dist.broadcast(buffer, 0)
-        host_group = dist.new_group(backend="gloo", timeout=self._timeout)
-        vars(module)[_STATE] = shards, UnusedWeights(shards.units, host_group)
         log.info(f"sharded {len(layers):,} layers across {mesh.size(-1):,} ranks")
 
     def _layers_of(self, module: LightningModule, trainer: Trainer, precision: Any) -> list[Any]:
@@ -190,10 +185,10 @@ class ShardedStrategy(DDPStrategy):
         return self._shards.run(partial(super().training_step, *args, **kwargs))
 
     def pre_backward(self, closure_loss: Tensor) -> None:
-        self._unused.before_backward()
+        self._shards.unused.before_backward()
 
     def post_backward(self, closure_loss: Tensor) -> None:
-        self._unused.after_backward()
+        self._shards.unused.after_backward()
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
         result = super().optimizer_step(*args, **kwargs)

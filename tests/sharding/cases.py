@@ -115,6 +115,24 @@ class SpoilsOneShard(Callback):
             local(pl_module.model.lm_head.weight.grad)[-1, 0] = torch.inf
 
 
+class ThawsLate(Callback):
+    """As Lightning's `BaseFinetuning` does, it freezes a layer before that is sharded."""
+
+    def setup(self, trainer, pl_module, stage):
+        pl_module.blocks[1].requires_grad_(False)
+
+    def on_train_batch_start(self, trainer, pl_module, *_):
+        pl_module.blocks[1].requires_grad_(trainer.global_step > 0)
+
+
+class FirstNorms(GradNormLogger):
+    """Logging takes much of a tiny step's time, and only the first step's norms are compared."""
+
+    def on_before_optimizer_step(self, trainer, pl_module, optimizer):
+        if trainer.global_step == 0:
+            super().on_before_optimizer_step(trainer, pl_module, optimizer)
+
+
 def _case(build, *callbacks, precision="32-true", **options):
     """The options are the builder's, and each callback is given as a function that makes it."""
     return SimpleNamespace(
@@ -124,8 +142,9 @@ def _case(build, *callbacks, precision="32-true", **options):
 
 _PROMPTS = {"data": {"prompt_length": 2}, "continuation_metrics": {"chrf": ChrF()}}
 _LORA = {"lora": tiny_lora.LORA, "activation_checkpointing": True}
+_FUSED = {"lr": 0.01, "optimizer": partial(torch.optim.AdamW, eps=1e-3, fused=True)}
 CASES = {
-    "adamw": _case(causal, lr=0.01, optimizer=partial(torch.optim.AdamW, eps=1e-3, fused=True)),
+    "adamw": _case(causal, **_FUSED),
     "from scratch, sampling": _case(
         causal,
         network=tiny_causal.GPT2 | tiny_causal.NO_DROPOUT,
@@ -134,6 +153,7 @@ CASES = {
     ),
     "loss only": _case(causal, prediction_loss_only=True, **_PROMPTS),
     "unpacked": _case(causal, packing=False),
+    "compiled": _case(causal, compile=True),
     "cannot pack": _case(causal, network=LLAMA | {"model_type": "gemma2", "head_dim": 8}),
     "unequal calls": _case(causal, network=LLAMA | {"rope_parameters": _LONG_ROPE}),
     "equal lengths": _case(by_length),
@@ -143,6 +163,7 @@ CASES = {
         causal, partial(FreezeBackbone, "model.layers.1", 0.3), partial(FreezeEmbeddings, 0.6)
     ),
     "skipped step": _case(causal, Requeue, SpoilsOneShard),
+    "skipped fused step": _case(causal, Requeue, SpoilsOneShard, **_FUSED),
     "stream": _case(
         lambda folder: causal(folder, train=str(folder / "stream"), data={"streaming": True})
     ),
@@ -150,6 +171,7 @@ CASES = {
     "bart": _case(seq2seq, kind="bart", activation_checkpointing=True),
     "own module": _case(lambda folder: (Own(), None)),
     "bf16-mixed": _case(causal, precision="bf16-mixed", activation_checkpointing=True),
+    "bf16 thawing": _case(lambda folder: (Own(), None), ThawsLate, precision="bf16-mixed"),
     "bf16-true": _case(causal, precision="bf16-true"),
     "bf16 lora": _case(causal, precision="bf16-mixed", **_LORA),
 }
@@ -182,7 +204,7 @@ def train(name, folder, within_nodes=False):
     run = folder / f"{name} {world_size} {within_nodes}"
     trainer = quiet_trainer(
         *(make() for make in case.callbacks),
-        GradNormLogger(),
+        FirstNorms(),
         record,
         **layout,
         max_epochs=1,
@@ -199,7 +221,9 @@ def train(name, folder, within_nodes=False):
         module, data = case.build(folder)
     data = data and data(batch_size=GLOBAL_BATCH // 2 // world_size, cache_dir=folder / "cache")
     # A chunk of the loss then has 5 tokens, and the ranks have different numbers of chunks.
-    with mock.patch.multiple(token_losses, _CPU_CHUNK_LOGITS=0, _MIN_CHUNK_TOKENS=5):
+    chunks = mock.patch.multiple(token_losses, _CPU_CHUNK_LOGITS=0, _MIN_CHUNK_TOKENS=5)
+    # It traces forward and backward as usual, but needs no C++ compiler.
+    with chunks, mock.patch.object(torch, "compile", partial(torch.compile, backend="aot_eager")):
         trainer.fit(module, data)
     scores = {k: float(v) for k, v in trainer.callback_metrics.items() if k.startswith("eval_")}
     texts = run / "eval/predictions.jsonl"

@@ -1,6 +1,6 @@
 """A module whose weights torch's FSDP2 has split between the ranks, and the ways to run it."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -15,6 +15,8 @@ from torch.distributed.tensor import DTensor
 from relit.models.sharding import lockstep
 from relit.models.sharding.deferred import Deferred, values_of
 from relit.models.sharding.layers import own_weights
+from relit.models.sharding.stand_in import gathered
+from relit.models.sharding.unused import UnusedWeights
 from relit.runtime import progress
 from relit.runtime.errors import RelitError
 
@@ -46,6 +48,7 @@ class Shards:
         mesh: The ranks that share the weights, after those that repeat them if it has two axes.
         device: This rank's.
         autocast: The type of mixed precision, if any.
+        host_group: A gloo group of all ranks.
     """
 
     def __init__(
@@ -55,6 +58,7 @@ class Shards:
         mesh: DeviceMesh,
         device: torch.device,
         autocast: torch.dtype | None,
+        host_group: Any,
     ) -> None:
         self.autocast = autocast
         self._module, self._mesh, self._device = module, mesh, device
@@ -81,20 +85,21 @@ class Shards:
                 self._widen_without_autocast(layer, weights)
         module.to(device)
         self._guard({part for weight in outer for part, _ in weight}, layers)
-        self.units = [self._root, *layers]
-        # FSDP2 notes the gradients' types at its first forward, when a layer may be frozen.
-        with torch.no_grad():
+        # FSDP2 takes the gradients' types from what is trainable now, but a layer may thaw later.
+        with _none_wholly_frozen(units.values()), torch.no_grad():
             self.run(lambda: None)
+            self.unused = UnusedWeights([self._root, *layers], host_group)
 
     def run(self, step: Callable[[], T]) -> T:
         """Call `step`, in which every rank has to run the same layers in the same order."""
         if self._is_whole:
             return step()
-        with lockstep.required(True):
-            result = self._root(step)
-        if not torch.is_grad_enabled():
-            self.reshard()
-        return result
+        try:
+            with lockstep.required(True):
+                return self._root(step)
+        finally:
+            if not torch.is_grad_enabled():
+                self.reshard()
 
     def reshard(self) -> None:
         """Free what was left gathered for a backward pass."""
@@ -109,7 +114,7 @@ class Shards:
             for weight, places in _places(self._module).items():
                 if isinstance(weight, DTensor):
                     undo.callback(_put, places, weight)
-                    _put(places, nn.Parameter(_gathered(weight), weight.requires_grad))
+                    _put(places, nn.Parameter(gathered(weight), weight.requires_grad))
             for hooks, key in self._hooks:
                 undo.callback(hooks.__setitem__, key, hooks[key])
                 hooks[key] = lambda *_: None
@@ -121,6 +126,8 @@ class Shards:
         others = set(unit.parameters()) - {_at(places) for places in weights}
         with self._noting_hooks(unit):
             fully_shard(unit, mesh=self._mesh, ignored_params=others, **options)
+        # An error may be caught, as a picture's is, and must not leave the unit in mid-forward.
+        unit._forward_hooks_always_called[next(reversed(unit._forward_hooks))] = True
         if self._mesh.ndim == 2:  # The nodes may have drawn different weights.
             for places in weights:
                 rows = _at(places).detach().to_local()
@@ -196,9 +203,15 @@ def _put(places: list[_Place], weight: Tensor) -> None:
         part._parameters[name] = weight
 
 
-def _gathered(weight: Any) -> Tensor:
-    whole = weight.detach().full_tensor()
-    return whole.wait() if hasattr(whole, "wait") else whole
+@contextmanager
+def _none_wholly_frozen(layers: Iterable[list[list[_Place]]]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for layer in layers:
+            weights = [one for one in map(_at, layer) if one.is_floating_point()]
+            if weights and not any(weight.requires_grad for weight in weights):
+                weights[0].requires_grad_(True)
+                undo.callback(weights[0].requires_grad_, False)
+        yield
 
 
 _REMEDY = "have every rank enter `with trainer.strategy.whole_model():`, or load the run's export"

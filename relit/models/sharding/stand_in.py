@@ -33,13 +33,8 @@ def readable_on_rank_zero(module: M) -> Iterator[M]:
         dist.broadcast(message := torch.tensor([number], device=weights[0].device), 0)
         return int(message)
 
-    def gather(number: int) -> Tensor:
-        progress.advanced()
-        whole = weights[number].detach().full_tensor()
-        return whole.wait() if hasattr(whole, "wait") else whole
-
     def fetch(number: int, rows: slice) -> Tensor:
-        return gather(rank_zeros(number))[rows].cpu()
+        return gathered(weights[rank_zeros(number)])[rows].cpu()
 
     def on_demand(weight: Tensor) -> Tensor:
         return computed(weight, partial(fetch, numbers[weight])) if weight in numbers else weight
@@ -53,8 +48,15 @@ def readable_on_rank_zero(module: M) -> Iterator[M]:
             rank_zeros(_NO_MORE)
     else:
         while (number := rank_zeros(_NO_MORE)) != _NO_MORE:
-            gather(number)
+            gathered(weights[number])
         yield module
+
+
+def gathered(weight: Any) -> Tensor:
+    """All rows of a sharded weight, on every rank."""
+    progress.advanced()
+    whole = weight.detach().full_tensor()
+    return whole.wait() if hasattr(whole, "wait") else whole
 
 
 def with_weights(module: M, replace: Callable[[Tensor], Tensor]) -> M:

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+import yaml
 from lightning import Callback
 from safetensors.torch import load_file
 from torch.nn.utils import parameters_to_vector
@@ -21,6 +22,7 @@ pytestmark = pytest.mark.slow
 _ONE_PER_TASK = {task_of(name): name for name in reversed(RECIPES)}
 _GENERATING = [n for n in RECIPES if RECIPES[n]["model"]["init_args"].get("task") == "generate"]
 NAMES = [*dict.fromkeys([*_ONE_PER_TASK.values(), *_GENERATING, "chat-with-lora"])]
+_SCORED_AGAIN = _ONE_PER_TASK["Seq2SeqModule"]
 SHARDED = f"--config={ROOT}/configs/overlays/sharded.yaml"
 
 
@@ -65,9 +67,14 @@ def command(*arguments):
 
 
 def fit_all(recipes, ranks):
-    for recipe in recipes:
-        layout = [f"--trainer.devices={ranks}", *[SHARDED] * (ranks > 1)]
+    layout = [f"--trainer.devices={ranks}", *[SHARDED] * (ranks > 1)]
+    for recipe in recipes.values():
         command("fit", *options(recipe, ranks), *layout)
+    recipe = recipes[_SCORED_AGAIN]
+    data = yaml.safe_load(recipe.read_text())["data"]["init_args"]["test"]
+    sets = f"--data.test={json.dumps({'a': data, 'b': data})}"
+    command("test", *options(recipe, ranks), *layout, sets)
+    command("predict", *options(recipe, ranks), *layout, "--trainer.limit_predict_batches=2")
 
 
 def assert_same_run(sharded, alone):
@@ -86,13 +93,22 @@ def assert_same_run(sharded, alone):
 def recipes(tmp_path_factory):
     made = {name: small_recipe(name, tmp_path_factory.mktemp(name)) for name in NAMES}
     for ranks in (1, 2):
-        processes.run(fit_all, list(made.values()), ranks, ranks=ranks)
+        processes.run(fit_all, made, ranks, ranks=ranks)
     return made
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_sharded_run_exports_and_scores_as_one_process_does(name, recipes):
     assert_same_run(recipes[name].parent / "2", recipes[name].parent / "1")
+
+
+def test_the_export_is_tested_on_named_sets_and_predicts_as_in_one_process(recipes):
+    runs = [recipes[_SCORED_AGAIN].parent / ranks for ranks in "21"]
+    found, expected = (json.loads(next(r.glob("*/test_results.json")).read_text()) for r in runs)
+    for name in ("test_a_loss", "test_b_loss"):
+        assert found[name] == pytest.approx(expected[name], rel=1e-4)
+    found, expected = ((run / "predict/predictions.jsonl").read_text() for run in runs)
+    assert found == expected and found.count("\n") == 8
 
 
 def launcher(arguments):

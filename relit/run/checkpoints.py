@@ -18,6 +18,7 @@ from relit.run.store.parts import DamagedPartError, Part
 from relit.run.store.sharded import (
     PARTS_KEY,
     ShardedSave,
+    is_in_use,
     part_folders,
     parts_of,
     remove_unused_parts,
@@ -84,6 +85,11 @@ def part_files(saved: Iterable[Path]) -> list[Path]:
     """The files that have to move with these checkpoints."""
     folders = (one for path in saved for one in part_folders(path.parent, path.stem.__eq__))
     return [file for folder in folders for file in folder.glob("part-*.safetensors")]
+
+
+def is_needed_part(file: Path) -> bool:
+    """Whether it is a part of a checkpoint that is still beside its folder."""
+    return is_in_use(file.parent)
 
 
 # Reading.

@@ -78,7 +78,8 @@ def move_aside(run: RunDirectory, logs: Iterable[Path] = ()) -> None:
         for path in files:
             name = path.relative_to(run.root)
             (aside / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(path, aside / name)
+            # A user's copy of a sharded checkpoint stays, and shares its parts with the original.
+            (shutil.copy2 if checkpoints.is_needed_part(path) else shutil.move)(path, aside / name)
             for folder in name.parents[:-1]:
                 with suppress(OSError):  # It holds other files.
                     (run.root / folder).rmdir()

@@ -206,3 +206,11 @@ def test_parts_stay_for_a_copy_and_move_when_a_run_starts_over(unbroken, tmp_pat
         checkpoints.remove(resume_file(run, step))
     assert_same(trained_state(kept), expected)
     assert not part_files(run, 6)
+
+
+def test_a_users_copy_stays_whole_when_a_run_starts_over(unbroken, tmp_path):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    kept = shutil.copy(run / "checkpoints/best.ckpt", run / "checkpoints/kept.ckpt")
+    move_aside(RunDirectory(run))
+    assert len(list((run / "checkpoints").iterdir())) == 2
+    assert_same(trained_state(kept), trained_state(run / "previous-1/checkpoints/best.ckpt"))

@@ -187,15 +187,21 @@ def part_folders(folder: Path, is_wanted: Callable[[str], bool]) -> Iterator[Pat
 
 
 def remove_unused_parts(folder: Path, is_wanted: Callable[[str], bool]) -> None:
-    """Parts stay while any checkpoint beside them names them, such as a user's copy."""
     for parts in list(part_folders(folder, is_wanted)):
-        commits = [*folder.glob("*.ckpt"), *folder.glob("*.damaged")]
-        commits += [path for path in folder.iterdir() if path.stem == _stem(parts)]
-        if not any(_may_name(path, parts) for path in commits if path.is_file()):
+        if not is_in_use(parts):
             for path in parts.glob("part-*.safetensors"):
                 path.unlink(missing_ok=True)
             with suppress(OSError):  # It holds other files.
                 parts.rmdir()
+
+
+def is_in_use(parts: Path) -> bool:
+    """Whether any checkpoint beside this folder names it, such as a user's copy."""
+    if not _FOLDER_NAME.fullmatch(parts.name):
+        return False
+    beside = parts.parent.iterdir()
+    commits = (p for p in beside if p.suffix in (".ckpt", ".damaged") or p.stem == _stem(parts))
+    return any(_may_name(path, parts) for path in commits if path.is_file())
 
 
 def _stem(parts: Path) -> str:

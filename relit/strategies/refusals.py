@@ -20,12 +20,15 @@ _REMEDY = "use relit.strategies.ShardedStrategy, as configs/overlays/sharded.yam
 _NEED_WHOLE_WEIGHTS = (ModelPruning, StochasticWeightAveraging, WeightAveraging, LBFGS, Muon)
 
 
-def refuse_unexportable(strategy: Any) -> None:
+def refuse_unexportable(strategy: Any, ranks: int | None) -> None:
     """Such a run would fail only when it had trained. `strategy` may be a registered name."""
     kind = type(strategy)
     if isinstance(strategy, str) and strategy in StrategyRegistry:
         kind = StrategyRegistry[strategy]["strategy"]
-    if issubclass(kind, OTHER_SHARDING):
+    # FSDP splits nothing on one rank, or when it is told not to.
+    mode = getattr(getattr(strategy, "sharding_strategy", None), "name", None)
+    keeps_whole = issubclass(kind, FSDPStrategy) and (ranks == 1 or mode == "NO_SHARD")
+    if issubclass(kind, OTHER_SHARDING) and not keeps_whole:
         raise RelitError(f"a run under {kind.__name__} cannot be exported; {_REMEDY}")
 
 

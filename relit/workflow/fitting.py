@@ -69,7 +69,7 @@ def fit(
     if trainer.fast_dev_run:  # type: ignore[attr-defined]
         trainer.fit(model, datamodule=datamodule)
         return {}
-    refuse_unexportable(trainer.strategy)
+    refuse_unexportable(trainer.strategy, trainer.world_size)
     require_monitor(trainer, load_best)
     refuse_unfit_for_sets(trainer, model, datamodule)
     run = RunDirectory(trainer.default_root_dir)

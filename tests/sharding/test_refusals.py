@@ -45,12 +45,13 @@ def test_a_module_without_usable_layers_is_told_what_to_name():
 def test_lightnings_sharding_strategies_are_refused_only_where_they_would_fail():
     for strategy in ("fsdp", "deepspeed_stage_3", FSDPStrategy(), ModelParallelStrategy()):
         with pytest.raises(RelitError, match=r"cannot be exported; use .*ShardedStrategy"):
-            refuse_unexportable(strategy)
+            refuse_unexportable(strategy, ranks=2)
     for strategy in (FSDPStrategy(state_dict_type="sharded"), ModelParallelStrategy()):
         with pytest.raises(RelitError, match="as a folder, which Requeue cannot resume"):
             refuse_unresumable(strategy)
-    for strategy in ("auto", "ddp", ShardedStrategy()):
-        refuse_unexportable(strategy)
+    for strategy in ("auto", "ddp", ShardedStrategy(), FSDPStrategy(sharding_strategy="NO_SHARD")):
+        refuse_unexportable(strategy, ranks=2)
+    refuse_unexportable("fsdp", ranks=1)
     refuse_unresumable(FSDPStrategy())
 
 

@@ -96,8 +96,8 @@ class _CheckCLI(RelitCLI):
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         given = self.config_init["fit"].trainer
         _refuse_unknown_hardware(given)
-        refuse_unexportable(given.strategy)
         self._ranks, self._ranks_are_known = _ranks(given)
+        refuse_unexportable(given.strategy, self._ranks if self._ranks_are_known else None)
         options = trainer_options(given, self._scratch) | _STAND_IN
         options |= {"default_root_dir": self._scratch, "plugins": [LightningEnvironment()]}
         # The precisions that hold weights in 16 bits are kept, as they may get a warning.

@@ -120,7 +120,9 @@ def test_the_users_own_error_and_debugging_keep_the_traceback(tmp_path):
         "fit", *config, f"--trainer.callbacks={__name__}.OpensMissingFile", code=1
     )
     assert "in on_train_start" in output and "FileNotFoundError" in output
-    assert "Traceback" in processes.relit("status", tmp_path, env={"RELIT_DEBUG": "1"}, code=1)
+    assert "Traceback" in processes.relit(
+        "status", tmp_path / "bert", env={"RELIT_DEBUG": "1"}, code=1
+    )
 
 
 def test_a_name_that_is_not_utf_8_is_read_or_named_before_training(tmp_path):

@@ -60,7 +60,7 @@ def test_the_summarization_recipe_trains_and_resumes_exactly(tmp_path):
     tokenizer("t5").save_pretrained(tmp_path / "tiny")
     options = ["fit", "--config", ROOT / "configs/summarization.yaml", "--model.pretrained=tiny"]
     options += ["--model.lr=1e-2", "--data.batch_size=2", "--trainer.max_epochs=2"]
-    for split, count in (("train", 13), ("val", 3), ("test", 3)):
+    for split, count in (("train", 13), ("val", 3), ("test", 13)):
         records = [{"article": p["source"], "highlights": p["target"]} for p in pairs(count)]
         options.append(f"--data.{split}={write_jsonl(tmp_path / f'{split}.jsonl', records)}")
     relit(*options, "--trainer.default_root_dir=whole", cwd=tmp_path)
@@ -75,9 +75,9 @@ def test_the_summarization_recipe_trains_and_resumes_exactly(tmp_path):
     assert run_state(tmp_path / "broken") == state
     first, last = (float(row["eval_loss"]) for row in state["metrics.csv"] if row["eval_loss"])
     assert last < first and "test/samples.md" in state
-    targets, written = [pair["target"] for pair in pairs(3)], predictions(tmp_path / "whole")
+    targets, written = [pair["target"] for pair in pairs(13)], predictions(tmp_path / "whole")
     official = map(RougeScorer(["rouge1"], use_stemmer=True).score, targets, written)
-    expected = 100 * sum(one["rouge1"].fmeasure for one in official) / 3
+    expected = 100 * sum(one["rouge1"].fmeasure for one in official) / 13
     assert expected > 0 and state["all_results.json"]["test_rouge1"] == pytest.approx(expected)
 
 

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import pickle
+import signal
 import socket
 import sys
 import tempfile
@@ -39,6 +40,7 @@ def _child(function, arguments, environment, folder, stem):
     os.environ.update(environment)
     os.chdir(folder)
     os.setpgid(0, 0)  # So that a test can signal a rank together with its workers.
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     with stem.with_suffix(".log").open("w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)

@@ -29,8 +29,7 @@ import transformers as hf
 
 from relit.callbacks import Requeue
 from relit.datamodules import CausalLMDataModule, QADataModule, Seq2SeqDataModule
-from relit.lit_modules import CausalLMModule, QAModule, Seq2SeqModule
-from relit.models.cpu import kernels
+from relit.lit_modules import CausalLMModule, QAModule, Seq2SeqModule, base
 from relit.models.generation import generate
 from relit.models.packing import attention, flash, flash_probe
 from tests.support import pretend_gpu, tiny_causal, tiny_qa, tiny_seq2seq
@@ -201,7 +200,7 @@ def as_on_a_gpu():
         mock.patch.object(flash, "accepts", lambda *_: True),
         mock.patch.object(flash_probe, "_probe", lambda _: True),
         mock.patch.dict(flash_probe._verdicts),
-        mock.patch.object(kernels, "install", lambda _: None),
+        mock.patch.object(base, "runs_on_cpu", lambda _: False),
     ):
         library.impl("_flash_attention_forward", forward, "CPU")
         library.impl("_flash_attention_backward", backward, "CPU")

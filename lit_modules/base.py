@@ -18,7 +18,7 @@ from relit.runtime.errors import RelitError
 from relit.runtime.log import log
 from relit.tasks.named_sets import SPLIT_OF_PREFIX, loader_names, names_in, prefix_of
 
-from .core.cpu_speedups import CpuSpeedups
+from .core.cpu_speedups import CpuSpeedups, runs_on_cpu
 from .core.evaluation import Collector, Evaluated, EvaluationPass, Summary, write_file
 from .core.logged import LoggedModule
 from .core.losses import Term, check_terms, scaled, vector, with_total
@@ -134,7 +134,9 @@ class BaseModule(LoggedModule, OldHooks):
 
     def configure_callbacks(self) -> Any:
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
-        return [] if any(isinstance(one, CpuSpeedups) for one in callbacks) else [CpuSpeedups()]
+        has_them = any(isinstance(one, CpuSpeedups) for one in callbacks)
+        # Even a callback that does nothing costs Lightning six calls a step.
+        return [] if has_them or not runs_on_cpu(self.trainer) else [CpuSpeedups()]
 
     def setup(self, stage: str) -> None:
         super().setup(stage)

@@ -81,11 +81,14 @@ class StepGuard:
     def _flag_non_finite(self, tensors: list[Tensor], flag: Tensor) -> None:
         groups: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
         for tensor in tensors:
-            # Each rank checks its own shard, which may be empty, and the verdicts are joined.
-            values = tensor.coalesce().values() if tensor.is_sparse else local(tensor)
-            if values.numel():
-                groups[values.device, values.dtype].append(values)
-        for (device, dtype), group in groups.items():
+            if type(tensor) is not Tensor:
+                # Each rank checks its own shard, which may be empty, and the verdicts are joined.
+                tensor = local(tensor)
+            values = tensor.coalesce().values() if tensor.is_sparse else tensor
+            if values.numel():  # A device's index is far quicker to get and hash than the device.
+                groups[values.get_device(), values.dtype].append(values)
+        for (_, dtype), group in groups.items():
+            device = group[0].device
             has_kernel = device == flag.device and device.type in ("cpu", "cuda")
             if _check_and_unscale and has_kernel and dtype in _CHECKED_TYPES:
                 _check_and_unscale(group, flag, self._one)

@@ -35,6 +35,10 @@ class CpuSpeedups(Callback):
         self.teardown(trainer, pl_module, "")  # An error or Ctrl-C skips Lightning's own call.
 
 
+def runs_on_cpu(trainer: Trainer) -> bool:
+    return trainer.strategy.root_device.type == "cpu"
+
+
 def _applies(trainer: Trainer, module: Any) -> bool:
     # The callback stays with the trainer, which may go on to run a foreign module.
-    return trainer.strategy.root_device.type == "cpu" and isinstance(module, PretrainedModule)
+    return runs_on_cpu(trainer) and isinstance(module, PretrainedModule)

@@ -247,8 +247,11 @@ def test_lengths_must_fit_the_batch(lengths):
 def test_a_cpu_evaluates_a_long_row_in_parts_and_trains_on_it_whole(monkeypatch):
     encoder = UnpaddedEncoder(tiny("bert", initializer_range=0.2), OUTPUTS)
     whole = encoder(batch(), LENGTHS)
-    monkeypatch.setattr("relit.models.packing.encoder._CPU_EVALUATION_TOKENS", 29)
+    monkeypatch.setattr("relit.models.packing.encoder._EVALUATION_TOKENS_PER_THREAD", 29)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     assert input_shapes(encoder) == [(1, sum(LENGTHS))]
     with torch.no_grad():
         assert [tokens for _, tokens in input_shapes(encoder)] == [11, 30, 1, 29, 28]
         torch.testing.assert_close(encoder(batch(), LENGTHS), whole, atol=1e-5, rtol=1e-5)
+        monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+        assert input_shapes(encoder) == [(1, sum(LENGTHS))]

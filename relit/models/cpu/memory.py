@@ -66,27 +66,29 @@ def keep_freed() -> None:
 
 
 class HeapTrimmer:
-    """Gives freed memory back whenever the process has grown a tenth beyond what a step needs.
+    """Gives freed memory back once the process has grown well beyond what a step needs.
 
     Before 2.38, glibc seldom fits an aligned block into the hole that one of its size left, so a
-    kept heap would grow by a whole embedding matrix at many steps.
+    kept heap would grow by a whole embedding matrix at many steps. But the step after a trim pays a
+    fault for every page, so the next trim waits for 20 steps, unless the growth is large.
     """
 
     def __init__(self) -> None:
         self._libc = _untuned_glibc()
         self._needed = 0
-        self._steps_to_settle = 2  # The second is the first to run beside the optimiser's state.
+        # Since the last trim. Step 1 shows the need, so it must run beside the optimiser's state.
+        self._steps = -1
 
     def after_step(self) -> None:
         if self._libc is None:
             return
         resident = psutil.Process().memory_info().rss
-        if self._steps_to_settle:
-            self._steps_to_settle -= 1
+        self._steps += 1
+        if self._steps <= 1:
             self._needed = max(self._needed, resident)
-        elif resident > 1.1 * self._needed:
+        elif resident > (1.3 if self._steps < 20 else 1.1) * self._needed:
             self._libc.malloc_trim(0)
-            self._steps_to_settle = 1
+            self._steps = 0
 
 
 def release() -> None:

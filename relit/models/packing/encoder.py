@@ -12,8 +12,8 @@ from relit.models.packing.runner import Unpadded, named_output
 from relit.models.sharding import lockstep
 from relit.runtime.errors import RelitError
 
-# Without gradients, a longer row is no faster on a CPU, and its activations take more memory.
-_CPU_EVALUATION_TOKENS = 640
+# Without gradients, a longer row is hardly faster on a CPU, and its activations take more memory.
+_EVALUATION_TOKENS_PER_THREAD = 640
 
 
 class UnpaddedEncoder(Unpadded):
@@ -42,7 +42,7 @@ class UnpaddedEncoder(Unpadded):
         (rows,) = sides
         if torch.is_grad_enabled() or not rows.ids.is_cpu or lockstep.is_required():
             return self._forward_row(rows)
-        runs = _runs(rows.lengths, _CPU_EVALUATION_TOKENS)
+        runs = _runs(rows.lengths, _EVALUATION_TOKENS_PER_THREAD * torch.get_num_threads())
         outputs = (self._forward_row(rows.select(examples)) for examples in runs)
         return tuple(torch.cat(parts) for parts in zip(*outputs, strict=True))
 

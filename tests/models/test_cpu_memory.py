@@ -48,9 +48,16 @@ def test_memory_is_kept_for_the_run_only(tmp_path):
     assert processes.run(fit, tmp_path) == [(True, False, False)]
 
 
-def test_a_users_own_malloc_settings_stand(tmp_path):
-    env = {"MALLOC_TRIM_THRESHOLD_": "131072"}
-    assert processes.run(fit, tmp_path, env=env) == [(False, False, False)]
+@pytest.mark.parametrize(
+    ("env", "kept"),
+    [
+        ({"MALLOC_TRIM_THRESHOLD_": "131072"}, False),
+        ({"GLIBC_TUNABLES": "glibc.malloc.trim_threshold=131072"}, False),
+        ({"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}, True),
+    ],
+)
+def test_a_users_own_malloc_thresholds_stand(tmp_path, env, kept):
+    assert processes.run(fit, tmp_path, env=env) == [(kept, False, False)]
 
 
 def growth_in_matrices(folder):

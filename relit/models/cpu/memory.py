@@ -101,8 +101,9 @@ def release() -> None:
 
 
 def _untuned_glibc() -> ctypes.CDLL | None:
-    tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(
-        name in os.environ
-        for name in ("MALLOC_MMAP_MAX_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_")
+    tunables = os.environ.get("GLIBC_TUNABLES", "")
+    tuned = any(
+        f"glibc.malloc.{name}=" in tunables or f"MALLOC_{name.upper()}_" in os.environ
+        for name in ("mmap_max", "mmap_threshold", "trim_threshold")
     )
     return None if tuned or platform.libc_ver()[0] != "glibc" else ctypes.CDLL(None)

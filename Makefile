@@ -7,7 +7,9 @@ GPU_PYTHON ?= $(BIN)/python
 .PHONY: demo demo-qa test test-all test-quick test-oldest test-gpu lint docs
 
 # Threads that spin as they wait would slow a demo several times over, if other work starts beside it.
-demo demo-qa: export OMP_WAIT_POLICY ?= PASSIVE
+# The pixel model is too small to gain from a second thread at all.
+demo: export OMP_NUM_THREADS ?= 1
+demo-qa: export OMP_WAIT_POLICY ?= PASSIVE
 
 demo: $(VENV)/.installed
 	$(BIN)/relit fit --config configs/pixel-demo.yaml

@@ -1,4 +1,4 @@
-"""The demo beside other load: as shipped, on one thread, and with threads that spin as they wait.
+"""The demo beside other load: on one thread, as `relit fit` chooses, and with spinning threads.
 
 python benchmarks/shared_cores.py [--loads 1 2] [--steps 100]
 """
@@ -17,7 +17,7 @@ ROOT = Path(__file__).resolve().parents[1]
 THREAD_SETTINGS = ("OMP_", "GOMP_", "KMP_", "MKL_NUM_THREADS")
 SIDES = {
     "One thread": {"OMP_NUM_THREADS": "1"},
-    "As shipped": {},
+    "relit fit": {},
     "Spinning": {"GOMP_SPINCOUNT": "300000"},  # This is GNU OpenMP's default.
 }
 
@@ -51,7 +51,7 @@ def main():
     options = parser.parse_args()
     demo(SIDES["One thread"], 1)  # It warms the caches.
     print("Seconds of training, and of the whole command.\n")
-    print(f"| Busy processes | {' | '.join(SIDES)} | Training as shipped, against one thread |")
+    print(f"| Busy processes | {' | '.join(SIDES)} | relit fit's training, against one thread |")
     print("|---" * (len(SIDES) + 2) + "|")
     for load in options.loads:
         with ExitStack() as busy:
@@ -61,7 +61,7 @@ def main():
                 busy.callback(process.kill)
             times = {name: demo(settings, options.steps) for name, settings in SIDES.items()}
         cells = [f"{training:.1f}, {whole:.1f}" for whole, training in times.values()]
-        ratio = times["As shipped"][1] / times["One thread"][1]
+        ratio = times["relit fit"][1] / times["One thread"][1]
         print(f"| {load} | {' | '.join(cells)} | {ratio:.2f}× |", flush=True)
 
 

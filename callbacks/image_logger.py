@@ -105,7 +105,7 @@ class ImageLogger(Callback):
             elif trainer.is_global_zero:
                 self._examples += draw(batch)
 
-    @warning_on_failure("a picture was not saved")
+    @warning_on_failure("a picture was not saved", unless_full=True)
     def _publish(self, trainer: Trainer, module: Any, prefix: str) -> None:
         examples, self._examples = self._examples, []
         if not (examples and trainer.is_global_zero):
@@ -118,7 +118,7 @@ class ImageLogger(Callback):
             path = run.claim(run.root / "images" / f"{prefix}_{name}{step}.png")
             with atomic.replacing(path) as partial:
                 image.save(partial, "PNG")
-            with globals_kept():
+            with globals_kept(), warning_on_failure("a picture was not sent"):
                 _send(trainer, f"{prefix}_{name}", image)
         if len(drawn) > 1 and not step:
             log.info(f"the pictures are in {path}")

@@ -7,9 +7,8 @@ import sysconfig
 import traceback
 from pathlib import Path
 
-from relit.runtime.errors import printable
+from relit.runtime.errors import NO_ROOM, printable
 
-_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _DENIED = (errno.EROFS, errno.EACCES, errno.EPERM)
 _OUT_OF_MEMORY = re.compile(r"can't allocate memory|not enough memory|out of memory")
 _FOLDER_OPTIONS = {
@@ -54,14 +53,14 @@ def lack_of_resources(error: BaseException) -> str | None:
         return None
     if number is None:  # A worker's error arrives as its traceback's text.
         relayed = re.search(r"\[Errno (\d+)\] [^:\n]+: '(.*)'\s*$", str(error))
-        if relayed is None or int(relayed[1]) not in _FULL:
+        if relayed is None or int(relayed[1]) not in NO_ROOM:
             return None
         number, path = int(relayed[1]), relayed[2]
     cause = error.strerror or os.strerror(number)
     cause += "" if path is None else f": {path}"
     known = (option for word, option in _FOLDER_OPTIONS.items() if word in str(path))
     option = next(known, "trainer.default_root_dir")
-    if number in _FULL:
+    if number in NO_ROOM:
         return f"{cause}; make room and run the same command, or point {option} at another disk"
     if number in _DENIED:
         return f"{cause}; check its permissions, or point {option} at a folder that can be written"

@@ -38,7 +38,7 @@ class _Curve:
     dashes: object = "-"
 
 
-@warning_on_failure("curves.png was not drawn")
+@warning_on_failure("curves.png was not drawn", unless_full=True)
 def draw_curves(metrics: Path, picture: Path) -> None:
     """A panel for each loss and score, in which training and each validation set have a colour."""
     panels: dict[str, list[_Curve]] = defaultdict(list)

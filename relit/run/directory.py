@@ -166,9 +166,11 @@ class RunDirectory:
                 self._refuse([path])
             job = os.environ.get("SLURM_JOB_ID")
             owner = f"process {os.getpid()} on {socket.gethostname()}"
+            text = (f"SLURM job {job}, {owner}" if job else owner).encode()
             with atomic.naming(path):
                 lock.truncate(0)
-                os.write(lock.fileno(), (f"SLURM job {job}, {owner}" if job else owner).encode())
+                if os.write(lock.fileno(), text) < len(text):
+                    lock.truncate(0)  # What a full disk left of it would look like a user's file.
             self._remove_unfinished_writes()
             yield
 

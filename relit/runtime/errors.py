@@ -1,3 +1,9 @@
+import errno
+
+# No room on the disk, in the quota, or under the limit on a file's size.
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
 class RelitError(ValueError):
     """A fault in the user's data, settings or run directory, which the CLI prints as one line."""
 

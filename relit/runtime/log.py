@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from relit.runtime.errors import NO_ROOM
+
 
 def _on_rank_zero(record: logging.LogRecord) -> bool:
     # Looked up, not imported: the command line logs before torch has loaded.
@@ -26,9 +28,14 @@ log.addHandler(_StderrFallback())
 
 
 @contextmanager
-def warning_on_failure(consequence: str) -> Iterator[None]:
-    """For work that a run can do without, such as a picture. It also serves as a decorator."""
+def warning_on_failure(consequence: str, unless_full: bool = False) -> Iterator[None]:
+    """For work that a run can do without, such as a picture. It also serves as a decorator.
+
+    With `unless_full`, a full disk is still an error, so that the next start makes up the loss.
+    """
     try:
         yield
     except Exception as error:
+        if unless_full and isinstance(error, OSError) and error.errno in NO_ROOM:
+            raise
         log.warning(f"{consequence}: {type(error).__name__}: {' '.join(str(error).split())}")

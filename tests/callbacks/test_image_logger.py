@@ -1,5 +1,8 @@
 """The pictures of pixel models, and where ImageLogger sends them."""
 
+import errno
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -123,3 +126,16 @@ def test_reconstruct_shows_the_text_and_leaves_the_module_as_it_was(make):
     assert picture.tobytes() == module.reconstruct("salt and iron").tobytes()
     assert module.model.training and torch.equal(torch.get_rng_state(), state)
     assert contains(module.reconstruct(image), np.array(image)[:, :80], zoom)
+
+
+def test_of_failures_to_save_a_picture_only_a_full_disk_ends_the_run(tmp_path, monkeypatch, caplog):
+    def save(*arguments):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(Image.Image, "save", save)
+    number = errno.EIO
+    fit(tmp_path / "flaky", mae(), ImageLogger())
+    assert "a picture was not saved" in caplog.text
+    number = errno.EDQUOT
+    with pytest.raises(OSError, match=r"train_image_input-0+\.png"):
+        fit(tmp_path / "full", mae(), ImageLogger())

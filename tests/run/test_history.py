@@ -1,6 +1,7 @@
 """Nothing that is logged, and no damage to metrics.csv, stops a run or `relit status`."""
 
 import csv
+import errno
 
 import pytest
 import torch
@@ -48,6 +49,18 @@ def test_a_picture_that_cannot_be_drawn_is_only_a_warning(tmp_path, monkeypatch,
     monkeypatch.setattr(curves, "_draw", lambda *arguments: 1 / 0)
     assert fit(tmp_path)["train_steps"] == 8
     assert "curves.png was not drawn: ZeroDivisionError" in caplog.text
+
+
+def test_a_picture_that_meets_a_full_disk_is_drawn_at_the_next_start(tmp_path, monkeypatch):
+    def no_room(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setenv(*next(iter(DRAWN.items())))
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(curves, "_draw", no_room)
+        fit(tmp_path)
+    fit(tmp_path)
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_samples_show_control_characters_as_escapes(tmp_path):

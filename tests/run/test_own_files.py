@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import stat
 import subprocess
 import sys
@@ -16,6 +17,7 @@ import relit
 from relit import RelitError
 from relit.callbacks import EpochWeights, Requeue
 from relit.datamodules import BaseDataModule
+from relit.run.directory import RunDirectory
 from relit.run.export import export
 from relit.run.ledger import LEDGER_FILE
 from tests.conftest import ROOT
@@ -258,3 +260,16 @@ def test_model_checkpoint_passes_over_a_users_file_and_its_own_move_aside(tmp_pa
     moved = sorted(path.name for path in (tmp_path / "previous-1/checkpoints").iterdir())
     assert moved == ["best-v1.ckpt", "last-v1.ckpt", "resume-00000005.ckpt"]
     assert intact(tmp_path, *mine)
+
+
+def lock_on_a_full_disk(root):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10, limits[1]))
+    with RunDirectory(root).owned():
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.slow
+def test_a_lock_that_a_full_disk_cut_short_is_not_taken_for_a_users_file(tmp_path):
+    processes.run(lock_on_a_full_disk, tmp_path)
+    assert fit(tmp_path)["train_steps"] == 8

@@ -66,6 +66,8 @@ def test_options_that_are_secrets_are_hidden():
     assert command_without_credentials(shlex.split(words)) == shlex.split(hidden)
 
 
+# Where SLURM is installed, Lightning's hint quotes the command, which xdist cannot send as UTF-8.
+@pytest.mark.filterwarnings("ignore:The `srun` command is available")
 def test_each_start_is_recorded_with_the_commit_that_it_ran_from(tmp_path, monkeypatch):
     def git(*arguments):
         identity = "-c", "user.name=A", "-c", "user.email=a@example.com"

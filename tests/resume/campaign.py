@@ -171,12 +171,13 @@ def start(scenario, data_folder, scratch, run, accident, rng):
             time.sleep(0.008)
         time.sleep(rng.uniform(0, 0.02))
         expected = strike(job, accident, rng)
-    job.processes[0].join(300)
+    deadline = time.monotonic() + 300
+    job.processes[0].join(deadline - time.monotonic())
     if job.processes[0].exitcode and heartbeat.stat().st_size <= scenario.ranks:
         # Rank zero ended before the ranks met, so only a launcher can tell the others.
         for process in job.processes[1:]:
             process.kill()
-    outcomes = job.wait(timeout=300)
+    outcomes = job.wait(timeout=deadline - time.monotonic())
     output = "\n".join(one.output for one in outcomes)
     assert all(one.code is not None for one in outcomes), f"a rank hung on {accident}\n{output}"
     assert outcomes[0].code in (0, *expected), f"{outcomes[0].code} on {accident}\n{output}"
